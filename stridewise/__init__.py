@@ -1,0 +1,93 @@
+"""Elementwise PyTorch operations as Triton kernels that touch each byte once, forward and backward.
+
+The names below and those in `stridewise.nn` are the public API. Submodules are internal.
+"""
+
+from . import nn
+from .acceleration import accelerate
+from .backends import backend
+from .explanation import explain
+from .fusion.fuse import fuse
+from .ops.activations import sigmoid, sigmoid_, tanh, tanh_
+from .ops.binary import (
+    add,
+    add_,
+    atan2,
+    atan2_,
+    div,
+    div_,
+    floor_divide,
+    floor_divide_,
+    fmax,
+    fmin,
+    fmod,
+    fmod_,
+    heaviside,
+    heaviside_,
+    maximum,
+    minimum,
+    mul,
+    mul_,
+    pow,
+    pow_,
+    remainder,
+    remainder_,
+    rsub,
+    sub,
+    sub_,
+)
+from .ops.gates import glu, gru_gates, lstm_gates
+from .ops.linear import linear
+from .ops.slices import activate_slices, activate_slices_
+from .ops.softmax import softmax
+
+__version__ = "0.1.0"
+
+logistic = sigmoid
+logistic_ = sigmoid_
+
+__all__ = [
+    "accelerate",
+    "activate_slices",
+    "activate_slices_",
+    "add",
+    "add_",
+    "atan2",
+    "atan2_",
+    "backend",
+    "div",
+    "div_",
+    "explain",
+    "floor_divide",
+    "floor_divide_",
+    "fmax",
+    "fmin",
+    "fmod",
+    "fmod_",
+    "fuse",
+    "glu",
+    "gru_gates",
+    "heaviside",
+    "heaviside_",
+    "linear",
+    "logistic",
+    "logistic_",
+    "lstm_gates",
+    "maximum",
+    "minimum",
+    "mul",
+    "mul_",
+    "nn",
+    "pow",
+    "pow_",
+    "remainder",
+    "remainder_",
+    "rsub",
+    "sigmoid",
+    "sigmoid_",
+    "softmax",
+    "sub",
+    "sub_",
+    "tanh",
+    "tanh_",
+]

@@ -1,0 +1,1 @@
+"""Run calls on a backend, and record them for autograd and `torch.func`."""

@@ -1,0 +1,180 @@
+"""The `torch.autograd.Function` wrappers. A derivative is made of calls, so it comes back through here.
+
+Every wrapper and backend saves the same tensors in the same order: checkpointing matches them by position.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
+
+from .. import torch_internals as internals
+from ..formula.call import Call, Operand
+from ..formula.eager import evaluate
+from ..kernels.runner import Writer
+from ..torch_internals import any_requires_grad
+from .batching import batched
+from .derivatives import Derivative, gradients, recording, tangents
+from .execution import Runner, bind, cached, remember, signature
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Not a tuple, which `torch.func` would take apart."""
+
+    call: Call
+    backend: str
+
+
+def apply(call: Call, operands: Sequence[Operand], backend: str) -> Sequence[Tensor]:
+    """Run a call on any operands, recorded for whichever kinds of differentiation are active."""
+    operands = tuple(operands)
+    layout = None if internals.is_intercepted() else signature(operands)
+    runner = layout is not None and cached((call, backend, layout))
+    if not runner:
+        operands = tuple(_conforming(call, operands))
+        if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
+            return evaluate(call, operands, traced=True)
+        if internals.is_transformed():
+            return _Transformable.apply(*operands, _Job(call, backend))  # type: ignore[no-any-return]
+        runner = _runner(call, operands, backend)
+    return run_recorded(runner, operands)
+
+
+def run_recorded(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
+    if is_grad_enabled() and any_requires_grad(*operands):
+        return _record(*operands, runner)  # type: ignore[no-any-return]
+    return runner.run(operands)
+
+
+def write_recorded(call: Call, backend: str, write: Writer, operands: Sequence[Any], originals: Sequence[Any]) -> None:
+    """Overwrite the first operand. The backward reads `originals` in place of the operands."""
+    _InPlace.apply(*operands, (call, backend, write, originals))
+
+
+def _conforming(call: Call, operands: Sequence[Operand]) -> list[Operand]:
+    """Gradients, tangents and unpacked tensors, in the form that the call was built for."""
+    conforming = list(operands)
+    for index, (operand, spec) in enumerate(zip(operands, call.inputs, strict=True)):
+        if isinstance(operand, Tensor):
+            if operand.shape != spec.shape:
+                raise RuntimeError(
+                    f"a tensor of shape {spec.shape} has become {tuple(operand.shape)} since the forward"
+                )
+            conforming[index] = internals.materialized(internals.unwrap_if_transform_ended(operand)).to(spec.dtype)
+    return conforming
+
+
+def _runner(call: Call, operands: tuple[Operand, ...], backend: str) -> Runner:
+    layout = signature(operands)
+    runner: Runner | None = cached((call, backend, layout))
+    if runner is None:
+        runner = bind(call, operands, backend)
+        if layout is not None:
+            remember((call, backend, layout), runner)
+    return runner
+
+
+def _save(ctx: Any, call: Call, backend: str, pool: tuple[Any, ...]) -> tuple[int, ...]:
+    """Keep what the backward reads of the inputs and outputs. Returns the outputs that are constant."""
+    saved, constant = recording(call, ctx.needs_input_grad[:-1])
+    numbers = {}
+    tensors = []
+    for place in saved:
+        if isinstance(pool[place], Tensor):
+            tensors.append(pool[place])
+        else:
+            numbers[place] = pool[place]
+    ctx.state = call, backend, saved, numbers
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+    return constant
+
+
+def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_backward)(ctx, *seeds)  # type: ignore[no-any-return]
+    call, backend, saved, numbers = ctx.state
+    pool: list[Any] = [None] * (len(call.inputs) + len(call.outputs))
+    tensors = iter(ctx.saved_tensors)
+    for place in saved:
+        pool[place] = numbers[place] if place in numbers else next(tensors)
+    final = not (is_grad_enabled() or internals.is_transformed())
+    derivative = gradients(call, ctx.needs_input_grad[:-1], tuple([seed is not None for seed in seeds]), final)
+    return *_evaluate(derivative, [*pool, *seeds], backend), None
+
+
+def _evaluate(derivative: Derivative, pool: list[Any], backend: str) -> list[Tensor | None]:
+    for call, places in derivative.stages:
+        pool += apply(call, [pool[place] for place in places], backend)
+    return [None if place is None else pool[place] for place in derivative.results]
+
+
+class _Recorded(Function):
+    """The plain case, without the host time that `setup_context` costs."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        operands, (call, backend, run) = args[:-1], args[-1]
+        outputs: tuple[Tensor, ...] = run(operands)
+        if constant := _save(ctx, call, backend, operands + outputs):
+            ctx.mark_non_differentiable(*(outputs[index] for index in constant))
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
+class _InPlace(Function):
+    """The written tensor must come first, or the gradient of a view's base is wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, target: Tensor, *args: Any) -> Tensor:
+        call, backend, write, originals = args[-1]
+        write((*originals, target))
+        ctx.mark_dirty(target)
+        _save(ctx, call, backend, (*originals, target))
+        return target
+
+    backward = staticmethod(_backward)
+
+
+class _Transformable(Function):
+    """For `torch.func` and forward-mode AD."""
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        operands, job = args[:-1], args[-1]
+        operands = tuple(_conforming(job.call, operands))
+        return _runner(job.call, operands, job.backend).run(operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pool, job = inputs[:-1] + output, inputs[-1]
+        _save(ctx, job.call, job.backend, pool)
+        ctx.save_for_forward(*(item for item in pool if isinstance(item, Tensor)))
+        ctx.pool = [None if isinstance(item, Tensor) else item for item in pool]
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Only calls, never torch arithmetic: an outer forward-mode level would not see that.
+        call, backend = ctx.state[:2]
+        tensors = iter(ctx.saved_tensors)
+        pool = [next(tensors) if item is None else item for item in ctx.pool]
+        derivative = tangents(call, tuple(seed is not None for seed in seeds[:-1]))
+        return tuple(_evaluate(derivative, [*pool, *seeds[:-1]], backend))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        job = args[-1]
+        call, operands = batched(job.call, args[:-1], in_dims[:-1], info.batch_size)
+        outputs = apply(call, operands, job.backend)
+        shapes = [(info.batch_size, *spec.shape) for spec in job.call.outputs]
+        return tuple(y if y.shape == s else y.view(s) for y, s in zip(outputs, shapes, strict=True)), (0,) * len(shapes)
+
+
+_record = internals.direct_apply(_Recorded)

@@ -1,0 +1,133 @@
+"""Show what a call will do, by running it on fake tensors and planning its kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import torch_internals as internals
+from .autograd.derivatives import gradients
+from .backends import requested_backend, resolve
+from .formula.call import Call
+from .kernels.plan import H100_MULTIPROCESSORS, Launch, Memory, Plan, plan
+from .kernels.runner import memory_of
+from .kernels.space import length
+from .ops.dispatch import observer
+from .ops.operands import unsupported
+from .traffic import tensors_in
+
+
+class PlannedCall(NamedTuple):
+    name: str
+    backend: str
+    reason: str
+    shape: tuple[int, ...]
+    forward: tuple[Plan, ...] = ()
+    backward: tuple[Plan, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it. `forward_bytes` and `backward_bytes` are the kernels' traffic over all calls."""
+
+    _calls: tuple[PlannedCall, ...]
+
+    @property
+    def forward_bytes(self) -> int:
+        return sum(plan.bytes for call in self._calls for plan in call.forward)
+
+    @property
+    def backward_bytes(self) -> int:
+        return sum(plan.bytes for call in self._calls for plan in call.backward)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(_describe, self._calls)) or "no stridewise kernel is called"
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """What `function(*args, **kwargs)` will do in each stridewise call. Nothing is computed or written.
+
+    It needs no GPU. If no argument requires grad, the backward is that for all floating operands.
+
+    >>> sw.explain(sw.mul, torch.empty(8, 64, 1000, dtype=torch.bfloat16), torch.empty(1000, dtype=torch.bfloat16))
+    mul of shape (8, 64, 1000)
+      backend: ...
+      forward: 2,050,000 bytes
+        kernel map: merged shape (512, 1000), ... 16-byte accesses
+      backward: ... bytes
+        kernel sum_across: merged shape (512, 1000), ... 16-byte accesses
+        kernel finish: ...
+    """
+    return Explanation(tuple(planned_calls(function, args, kwargs)))
+
+
+def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[PlannedCall]:
+    calls: list[PlannedCall] = []
+    mode = internals.FakeTensorMode(allow_non_fake_inputs=True)
+    args, kwargs = internals.tree_map_only(Tensor, mode.from_tensor, (tuple(args), kwargs))
+    everything = not any(x.requires_grad for x in tensors_in((args, kwargs)))
+
+    def observe(name: str, operands: Sequence[Any], call: Call | None, in_place: Call | None = None) -> None:
+        if call is None:
+            shape = tuple(tensors_in(operands)[0].shape)
+            calls.append(PlannedCall(name, "eager", unsupported(operands) or "", shape))
+            return
+        wanted = tuple(
+            isinstance(x, Tensor) and x.is_floating_point() and (everything or x.requires_grad) for x in operands
+        )
+        shape = call.outputs[0].shape
+        calls.append(
+            PlannedCall(
+                name, *resolve(requested_backend(), call.device), shape, *_plans(call, in_place, operands, wanted)
+            )
+        )
+
+    token = observer.set(observe)
+    try:
+        with mode:
+            function(*args, **kwargs)
+    finally:
+        observer.reset(token)
+    return calls
+
+
+def _plans(
+    call: Call, in_place: Call | None, operands: Sequence[Any], wanted: tuple[bool, ...]
+) -> tuple[tuple[Plan, ...], tuple[Plan, ...]]:
+    on_gpu = call.device.type == "cuda" and torch.cuda.is_available()
+    processors = torch.cuda.get_device_properties(call.device).multi_processor_count if on_gpu else H100_MULTIPROCESSORS
+    offsets = [int(x.storage_offset()) * x.element_size() if isinstance(x, Tensor) else 0 for x in operands]
+    inputs = [memory_of(x, call.device, offset) for x, offset in zip(operands, offsets, strict=True)]
+    outputs = [Memory(spec.strides) for spec in call.outputs]
+    forward = plan(in_place or call, [*inputs, *(inputs[:1] if in_place else outputs)], processors)
+    pool, backward = [*inputs, *outputs, *outputs], []
+    for stage, places in gradients(
+        call, wanted, tuple(spec.dtype.is_floating_point for spec in call.outputs), True
+    ).stages:
+        results = [Memory(spec.strides) for spec in stage.outputs]
+        backward.append(plan(stage, [*(pool[place] for place in places), *results], processors))
+        pool += results
+    return (forward,), tuple(backward)
+
+
+def _describe(call: PlannedCall) -> str:
+    note = "; on a GPU it would run these kernels" if call.backend == "eager" and call.forward else ""
+    lines = [f"{call.name} of shape {call.shape}", f"  backend: {call.backend}, because {call.reason}{note}"]
+    for direction, plans in (("forward", call.forward), ("backward", call.backward)) if call.forward else ():
+        launches = [launch for plan in plans for launch in plan.launches]
+        lines.append(f"  {direction}: {sum(plan.bytes for plan in plans):,} bytes{'' if launches else ', no kernel'}")
+        lines += map(_describe_launch, launches)
+    return "\n".join(lines)
+
+
+def _describe_launch(launch: Launch) -> str:
+    tiling, shape = launch.tiling, tuple(dim.size for dim in reversed(launch.space.dims))
+    walk = (
+        f"{length(tiling.rows)} rows of {length(tiling.columns)} in tiles of {tiling.row_tile} x {tiling.column_tile}"
+    )
+    return (
+        f"    kernel {tiling.kind}: merged shape {shape}, {walk}, {tiling.programs} programs, "
+        f"{launch.access_bytes}-byte accesses"
+    )

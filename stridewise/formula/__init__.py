@@ -1,0 +1,1 @@
+"""Scalar expressions as data: their primitives, types, derivatives and eager evaluation."""

@@ -1,0 +1,166 @@
+"""A formula is a hashable list of steps. A `Graph` builds one, sharing repeated steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .dtypes import HALVES, compute_dtype
+
+Number = bool | int | float
+PREDICATES = ("lt", "le", "eq", "ne")
+
+
+class Step(NamedTuple):
+    op: str  # "input", "constant", "cast" or a primitive's name
+    args: tuple[int, ...]  # earlier steps
+    dtype: torch.dtype
+    detail: Any = None  # (operand, block) of an input; the repr of a constant, which keeps -0.0 apart
+
+    @property
+    def number(self) -> Number:
+        return float(self.detail) if self.dtype.is_floating_point else int(self.detail)
+
+
+class Formula(NamedTuple):
+    steps: tuple[Step, ...]
+    results: tuple[tuple[tuple[int, int], ...], ...]  # for each output tensor, its (block, step) pairs
+
+    @property
+    def inputs(self) -> list[tuple[int, int]]:
+        """The (operand, block) pairs that it reads."""
+        return [step.detail for step in self.steps if step.op == "input"]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A step under construction. Its operators expect operands of one dtype, or numbers."""
+
+    graph: Graph
+    index: int
+
+    @property
+    def step(self) -> Step:
+        return self.graph.steps[self.index]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.step.dtype
+
+    def apply(self, op: str, *others: Value | Number) -> Value:
+        return self.graph.apply(op, self, *others)
+
+    def to(self, dtype: torch.dtype) -> Value:
+        step = self.step
+        if dtype == step.dtype:
+            return self
+        if step.op == "constant" and dtype in (torch.float32, torch.float64) and step.dtype != torch.float32:
+            return self.graph.constant(step.number, dtype)
+        if step.op == "cast" and dtype in HALVES and step.dtype == torch.float32:
+            source = Value(self.graph, step.args[0])
+            if source.dtype == dtype:
+                return source
+        return self.graph.add(Step("cast", (self.index,), dtype))
+
+    def widen(self) -> Value:
+        return self.to(compute_dtype(self.dtype))
+
+    def where(self, chosen: Value | Number, otherwise: Value | Number) -> Value:
+        return self.apply("where", chosen, otherwise)
+
+    def equals(self, other: Value | Number) -> Value:
+        return self.apply("eq", other)
+
+    def is_nan(self) -> Value:
+        return self.apply("ne", self)
+
+    def __add__(self, other: Value | Number) -> Value:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Value | Number) -> Value:
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: Number) -> Value:
+        return self.graph.apply("sub", other, self)
+
+    def __mul__(self, other: Value | Number) -> Value:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Value | Number) -> Value:
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return self.graph.apply("div", other, self)
+
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
+    def __lt__(self, other: Value | Number) -> Value:
+        return self.apply("lt", other)
+
+    def __le__(self, other: Value | Number) -> Value:
+        return self.apply("le", other)
+
+    def __gt__(self, other: Value | Number) -> Value:
+        return self.graph.apply("lt", other, self)
+
+    def __ge__(self, other: Value | Number) -> Value:
+        return self.graph.apply("le", other, self)
+
+    def __and__(self, other: Value) -> Value:
+        return self.apply("and", other)
+
+    def __or__(self, other: Value) -> Value:
+        return self.apply("or", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._indices: dict[Step, int] = {}
+
+    def add(self, step: Step) -> Value:
+        index = self._indices.setdefault(step, len(self.steps))
+        if index == len(self.steps):
+            self.steps.append(step)
+        return Value(self, index)
+
+    def input(self, operand: int, dtype: torch.dtype, block: int = 0) -> Value:
+        return self.add(Step("input", (), dtype, (operand, block)))
+
+    def constant(self, number: Number, dtype: torch.dtype) -> Value:
+        return self.add(Step("constant", (), dtype, repr(float(number) if dtype.is_floating_point else int(number))))
+
+    def apply(self, op: str, *args: Value | Number) -> Value:
+        dtype = next(arg.dtype for arg in (args[1:] if op in ("where", "gate") else args) if isinstance(arg, Value))
+        indices = tuple((arg if isinstance(arg, Value) else self.constant(arg, dtype)).index for arg in args)
+        return self.add(Step(op, indices, torch.bool if op in PREDICATES else dtype))
+
+    def finish(self, results: Sequence[Mapping[int, Value]]) -> Formula:
+        """The formula of these results, each a value by block, without the steps that they do not need."""
+        live = {value.index for blocks in results for value in blocks.values()}
+        for index in range(max(live, default=-1), -1, -1):
+            if index in live:
+                live.update(self.steps[index].args)
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+        kept = (self.steps[old] for old in renumbered)
+        return Formula(
+            tuple(step._replace(args=tuple(renumbered[arg] for arg in step.args)) for step in kept),
+            tuple(tuple((block, renumbered[value.index]) for block, value in blocks.items()) for blocks in results),
+        )
+
+
+def compact(formula: Formula) -> tuple[Formula, tuple[int, ...]]:
+    """Number the operands that a formula reads from zero. Also returns their old numbers."""
+    used = tuple(sorted({operand for operand, _ in formula.inputs}))
+    steps = tuple(
+        step._replace(detail=(used.index(step.detail[0]), step.detail[1])) if step.op == "input" else step
+        for step in formula.steps
+    )
+    return Formula(steps, formula.results), used

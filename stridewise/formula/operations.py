@@ -1,0 +1,139 @@
+"""PyTorch's elementwise operations on typed terms: promote, check, then emit primitives."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .dtypes import HALVES, NUMBER, Kind, compute_dtype, floating, kind_of, promote
+from .graph import PREDICATES, Graph, Number, Value
+from .primitives import HALF_VARIANTS
+
+
+class Term(NamedTuple):
+    """A value with the dtype that PyTorch would give it. A computed half is held in fp32, unrounded."""
+
+    value: Value
+    dtype: torch.dtype
+    priority: int
+
+    @property
+    def kind(self) -> Kind:
+        return self.dtype, self.priority
+
+    @property
+    def rounded(self) -> Value:
+        return self.value.to(self.dtype)
+
+    def to(self, dtype: torch.dtype) -> "Term":
+        return Term(self.value.to(dtype), dtype, self.priority)
+
+
+def input_terms(graph: Graph, operands: Sequence[Any]) -> list[Term]:
+    kinds = map(kind_of, operands)
+    return [Term(graph.input(index, dtype), dtype, priority) for index, (dtype, priority) in enumerate(kinds)]
+
+
+def constant_term(graph: Graph, number: Number) -> Term:
+    dtype, priority = kind_of(number)
+    return Term(graph.constant(number, dtype), dtype, priority)
+
+
+def _primitive(name: str, dtype: torch.dtype, first: Value, *rest: Value) -> Value:
+    return first.apply(HALF_VARIANTS.get(dtype, {}).get(name, name), *rest)
+
+
+def _tanh_gelu(dtype: torch.dtype, x: Value) -> Value:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+    return x * _primitive("sigmoid", dtype, math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
+
+
+def _softplus(dtype: torch.dtype, x: Value, beta: Value, threshold: Value) -> Value:
+    linear = x * beta > threshold
+    # The inner `where` keeps an overflow in the unused branch out of the gradient.
+    return linear.where(x, linear.where(0, x * beta).apply("exp").apply("log1p") / beta)
+
+
+def _lerp(dtype: torch.dtype, start: Value, end: Value, weight: Value) -> Value:
+    # Measuring from the nearer end makes weights 0 and 1 exact.
+    return (weight.apply("abs") < 0.5).where(start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+class Operation(NamedTuple):
+    to_float: bool = False  # integer operands give the default floating dtype
+    takes_bool: bool = True
+    promoted: int | None = None  # how many leading operands decide the dtype; all by default
+    autocasts: bool = False  # GPU autocast runs it in fp32
+    define: Callable[..., Value] | None = None  # (dtype, *values); by default the primitive of its name
+
+
+OPERATIONS = {
+    **dict.fromkeys(("add", "mul", "maximum", "minimum", "fmax", "fmin", "heaviside", "sign"), Operation()),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "and", "or", "xor", *PREDICATES), Operation()),
+    **dict.fromkeys(("sub", "floor_divide", "trunc_divide", "remainder", "fmod"), Operation(takes_bool=False)),
+    **dict.fromkeys(("neg", "abs", "relu"), Operation(takes_bool=False)),
+    **dict.fromkeys(("div", "atan2", "sqrt", "sin", "cos", "erf", "sigmoid", "tanh"), Operation(to_float=True)),
+    **dict.fromkeys(("rsqrt", "exp", "expm1", "log", "log1p"), Operation(to_float=True, autocasts=True)),
+    "pow": Operation(autocasts=True),
+    "add_scaled": Operation(promoted=2, define=lambda dtype, a, b, alpha: a + b * alpha),
+    "sub_scaled": Operation(promoted=2, takes_bool=False, define=lambda dtype, a, b, alpha: a - b * alpha),
+    "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
+    "silu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("sigmoid", dtype, x)),
+    "gelu": Operation(to_float=True, define=lambda dtype, x: x * 0.5 * (1 + (x * math.sqrt(0.5)).apply("erf"))),
+    "tanh_gelu": Operation(to_float=True, define=_tanh_gelu),
+    "softplus": Operation(to_float=True, promoted=1, autocasts=True, define=_softplus),
+    "lerp": Operation(to_float=True, define=_lerp),
+}
+
+
+def result_dtype(name: str, kinds: Sequence[Kind], autocast: bool = False) -> torch.dtype:
+    """The dtype that an operation computes for. Raises where PyTorch refuses these dtypes."""
+    operation = OPERATIONS[name]
+    dtype = promote(kinds[: operation.promoted])
+    if name in ("sub", "sub_scaled") and torch.bool in (kinds[0][0], kinds[1][0]):
+        raise NotImplementedError("Subtraction, the `-` operator, with a bool tensor is not supported: use `^` or `~`")
+    if dtype == torch.bool and (not operation.takes_bool or (name == "pow" and kinds[1][1] != NUMBER)):
+        raise NotImplementedError(f"{name} is not implemented for {dtype}")
+    if name in ("and", "or", "xor") and dtype.is_floating_point:
+        raise NotImplementedError(f"bitwise {name} is not implemented for {dtype}")
+    if name == "heaviside" and kinds[0][0] != kinds[1][0] and NUMBER not in (kinds[0][1], kinds[1][1]):
+        raise RuntimeError(
+            f"heaviside is not yet implemented for tensors with different dtypes: {kinds[0][0]} and {kinds[1][0]}"
+        )
+    if name in ("add_scaled", "sub_scaled"):
+        if kinds[2][0] == torch.bool and dtype != torch.bool:
+            raise RuntimeError(f"Boolean alpha only supported for Boolean results, not for {dtype}")
+        if kinds[2][0].is_floating_point and not dtype.is_floating_point:
+            raise RuntimeError(
+                f"For integral input tensors, argument alpha must not be a floating point number: the result is {dtype}"
+            )
+    if autocast and operation.autocasts:
+        dtype = compute_dtype(dtype)
+    return floating(dtype) if operation.to_float else dtype
+
+
+def operate(name: str, *terms: Term, autocast: bool = False) -> Term:
+    dtype = result_dtype(name, [term.kind for term in terms], autocast)
+    priority = max(term.priority for term in terms)
+    values = [term.value for term in terms]
+    if dtype == torch.bool or (name in PREDICATES and dtype in HALVES):
+        values = [value.to(dtype) for value in values]  # so that bf16(0.1) == 0.1, as in PyTorch
+    values = [value.to(torch.uint8 if dtype == torch.bool else compute_dtype(dtype)) for value in values]
+    if define := OPERATIONS[name].define:
+        value = define(dtype, *values)
+    elif name == "pow" and terms[1].priority == NUMBER and dtype.is_floating_point:
+        value = _primitive("pow_number", dtype, *values)
+    else:
+        value = _primitive(name, dtype, *values)
+    if dtype == torch.bool or name in PREDICATES:
+        return Term(value.to(torch.bool), torch.bool, priority)
+    return Term(value, dtype, priority)
+
+
+def select(condition: Term, chosen: Term, otherwise: Term) -> Term:
+    if condition.dtype != torch.bool:
+        raise RuntimeError(f"where expected condition to be a boolean tensor, but got {condition.dtype}")
+    dtype = promote([chosen.kind, otherwise.kind])
+    value = condition.value.where(chosen.value.to(compute_dtype(dtype)), otherwise.value.to(compute_dtype(dtype)))
+    return Term(value, dtype, max(condition.priority, chosen.priority, otherwise.priority))

@@ -1,0 +1,153 @@
+"""Every primitive step: how torch evaluates it, how Triton spells it, and its derivative.
+
+A derivative rule takes the seed `g`, the result `y` and the arguments, and returns `g` times each
+partial derivative, or None where nothing flows. Reverse and forward mode share these rules.
+Conventions at ties, zeros and NaN are PyTorch's.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .graph import Value
+
+Partials = tuple[Value | None, ...]
+
+
+class Primitive(NamedTuple):
+    eager: Callable[..., Tensor]
+    triton: str  # an expression over the names in kernels/arithmetic.py
+    derivative: Callable[..., Partials] | None = None
+    needs_only_result: bool = False  # its derivative reads `y` and no argument
+
+
+def _zeros(g: Value, y: Value, *args: Value) -> Partials:
+    return (g.graph.constant(0, g.dtype),) * len(args)
+
+
+def _division(op: str) -> Callable[..., Partials]:
+    # Dividing twice avoids the overflow of b * b.
+    return lambda g, y, a, b: (g.apply(op, b), -g * a.apply(op, b).apply(op, b))
+
+
+def _power(op: str) -> Callable[..., Partials]:
+    # x ** 0 is flat in x, and 0 ** e is flat in e for e >= 0, where the plain rules give NaN.
+    return lambda g, y, a, b: (
+        b.equals(0).where(0, g * (b * a.apply(op, b - 1))),
+        g * (a.equals(0) & (b >= 0)).where(0, y * a.apply("log")),
+    )
+
+
+def _extremum(g: Value, a_loses: Value, b_loses: Value, tie: Value) -> Partials:
+    # A tie splits the gradient. Beside a NaN neither side loses, so both get all of it.
+    share = tie.where(g * 0.5, g)
+    return a_loses.where(0, share), b_loses.where(0, share)
+
+
+def _either(g: Value, first: Value) -> Partials:
+    return first.where(g, 0), first.where(0, g)
+
+
+def _atan2(g: Value, y: Value, a: Value, b: Value) -> Partials:
+    norm = a * a + b * b
+    scale = norm.equals(0).where(0, 1 / norm)
+    return g * b * scale, g * -a * scale
+
+
+def _clamp(g: Value, y: Value, x: Value, low: Value, high: Value) -> Partials:
+    # The input wins a tie with a bound, and `high` wins when the bounds cross.
+    inside, below, above = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
+    return inside.where(g, 0), below.where(g, 0), above.where(g, 0)
+
+
+def _sigmoid_with_subnormals(x: Tensor) -> Tensor:
+    # torch.sigmoid gives 0 once exp(-x) overflows, where bf16 still has subnormals.
+    return torch.where(x < -80, x.clamp(max=0).exp(), x.sigmoid())
+
+
+PRIMITIVES = {
+    "lt": Primitive(torch.lt, "{0} < {1}"),
+    "le": Primitive(torch.le, "{0} <= {1}"),
+    "eq": Primitive(torch.eq, "{0} == {1}"),
+    "ne": Primitive(torch.ne, "{0} != {1}"),
+    "and": Primitive(torch.bitwise_and, "{0} & {1}"),
+    "or": Primitive(torch.bitwise_or, "{0} | {1}"),
+    "xor": Primitive(torch.bitwise_xor, "{0} ^ {1}"),
+    "where": Primitive(torch.where, "tl.where({0}, {1}, {2})", lambda g, y, c, a, b: (None, *_either(g, c))),
+    # Its second argument, whose gradient is dropped where the first is false.
+    "gate": Primitive(lambda c, x: torch.where(c, x, x.detach()), "{1}", lambda g, y, c, x: (None, c.where(g, 0))),
+    "detach": Primitive(torch.detach, "{0}"),
+    "add": Primitive(torch.add, "{0} + {1}", lambda g, y, a, b: (g, g)),
+    "sub": Primitive(torch.sub, "{0} - {1}", lambda g, y, a, b: (g, -g)),
+    "mul": Primitive(torch.mul, "{0} * {1}", lambda g, y, a, b: (g * b, g * a)),
+    "div": Primitive(torch.div, "divide({0}, {1})", _division("div")),
+    "rough_div": Primitive(torch.div, "{0} / {1}", _division("rough_div")),
+    "trunc_divide": Primitive(partial(torch.div, rounding_mode="trunc"), "trunc_divide({0}, {1})", _zeros),
+    "floor_divide": Primitive(partial(torch.div, rounding_mode="floor"), "floor_divide({0}, {1})", _zeros),
+    "fmod": Primitive(torch.fmod, "fmod({0}, {1})", lambda g, y, a, b: (g, -g * a.apply("trunc_divide", b))),
+    "remainder": Primitive(
+        torch.remainder, "remainder({0}, {1})", lambda g, y, a, b: (g, -g * a.apply("floor_divide", b))
+    ),
+    "pow": Primitive(torch.pow, "power({0}, {1})", _power("pow")),
+    "pow_number": Primitive(torch.pow, "power_of_number({0}, {1})", _power("pow_number")),
+    "atan2": Primitive(torch.atan2, "libdevice.atan2({0}, {1})", _atan2),
+    "heaviside": Primitive(
+        lambda a, b: torch.where(a == 0, b.detach(), (a > 0).to(a.dtype)),
+        "tl.where({0} == 0, {1}, ({0} > 0).to({0}.dtype))",
+        _zeros,
+    ),
+    "maximum": Primitive(
+        torch.maximum, "maximum({0}, {1})", lambda g, y, a, b: _extremum(g, a < b, b < a, a.equals(b))
+    ),
+    "minimum": Primitive(
+        torch.minimum, "minimum({0}, {1})", lambda g, y, a, b: _extremum(g, a > b, b > a, a.equals(b))
+    ),
+    "fmax": Primitive(torch.fmax, "tl.maximum({0}, {1})", lambda g, y, a, b: _either(g, (a >= b) | b.is_nan())),
+    "fmin": Primitive(torch.fmin, "tl.minimum({0}, {1})", lambda g, y, a, b: _either(g, (a <= b) | b.is_nan())),
+    "clamp": Primitive(torch.clamp, "minimum(maximum({0}, {1}), {2})", _clamp),
+    "clamp_min": Primitive(
+        torch.clamp_min, "maximum({0}, {1})", lambda g, y, x, low: ((x >= low).where(g, 0), (x < low).where(g, 0))
+    ),
+    "clamp_max": Primitive(
+        torch.clamp_max, "minimum({0}, {1})", lambda g, y, x, high: ((x <= high).where(g, 0), (x > high).where(g, 0))
+    ),
+    "neg": Primitive(torch.neg, "negate({0})", lambda g, y, x: (-g,)),
+    "abs": Primitive(torch.abs, "tl.abs({0})", lambda g, y, x: (g * x.apply("sign"),)),
+    "sign": Primitive(torch.sign, "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)", _zeros),
+    "sqrt": Primitive(torch.sqrt, "square_root({0})", lambda g, y, x: (g / (2 * y),)),
+    "rsqrt": Primitive(torch.rsqrt, "libdevice.rsqrt({0})", lambda g, y, x: (-0.5 * g * (y * y * y),)),
+    "exp": Primitive(torch.exp, "libdevice.exp({0})", lambda g, y, x: (g * y,)),
+    "expm1": Primitive(torch.expm1, "libdevice.expm1({0})", lambda g, y, x: (g * (y + 1),)),
+    "log": Primitive(torch.log, "libdevice.log({0})", lambda g, y, x: (g / x,)),
+    "log1p": Primitive(torch.log1p, "libdevice.log1p({0})", lambda g, y, x: (g / (x + 1),)),
+    "sin": Primitive(torch.sin, "libdevice.sin({0})", lambda g, y, x: (g * x.apply("cos"),)),
+    "cos": Primitive(torch.cos, "libdevice.cos({0})", lambda g, y, x: (g * -x.apply("sin"),)),
+    "erf": Primitive(
+        torch.erf, "libdevice.erf({0})", lambda g, y, x: (2 / math.sqrt(math.pi) * (-(x * x)).apply("exp") * g,)
+    ),
+    "sigmoid": Primitive(torch.sigmoid, "sigmoid({0})", lambda g, y, x: (g * (1 - y) * y,), True),
+    "tanh": Primitive(torch.tanh, "libdevice.tanh({0})", lambda g, y, x: (g * (1 - y * y),), True),
+    "relu": Primitive(torch.relu, "maximum({0}, tl.zeros_like({0}))", lambda g, y, x: ((y <= 0).where(0, g),), True),
+}
+
+# A result that is rounded to a half can use cheaper instructions and stay within 1 ULP.
+PRIMITIVES |= {
+    "half_div": PRIMITIVES["div"]._replace(derivative=_division("rough_div")),
+    "fp16_sigmoid": PRIMITIVES["sigmoid"]._replace(triton="rough_sigmoid({0}, {ptx})"),
+    "bf16_sigmoid": PRIMITIVES["sigmoid"]._replace(triton="rough_sigmoid({0}, {ptx})", eager=_sigmoid_with_subnormals),
+    "fp16_tanh": PRIMITIVES["tanh"]._replace(triton="rough_tanh({0}, {ptx})"),
+    "bf16_tanh": PRIMITIVES["tanh"]._replace(triton="hardware_tanh({0}, {ptx})"),
+}
+HALF_VARIANTS = {
+    torch.float16: {"div": "half_div", "sigmoid": "fp16_sigmoid", "tanh": "fp16_tanh"},
+    torch.bfloat16: {"div": "half_div", "sigmoid": "bf16_sigmoid", "tanh": "bf16_tanh"},
+}
+
+
+def needs_only_result(name: str) -> bool:
+    """Whether an operation's backward can read its output and let its input go."""
+    return name in PRIMITIVES and PRIMITIVES[name].needs_only_result

@@ -1,0 +1,1 @@
+"""`fuse`: a Python function of tensors and numbers as one formula."""

@@ -1,0 +1,90 @@
+"""A tiling as kernel arguments, each with what the compiler may assume about it.
+
+Triton's own specialization knows only 1 and multiples of 16. Stating the assumptions here gives a
+row of 1000 halves its 16-byte accesses, and keeps every other size out of the compiled code.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from .space import Axis, Dim, Space, is_constant, is_linear, length
+from .tiling import Tiling, ceil_div
+
+_INT32_LIMIT = 2**31 - 2**20  # leaves room for a tile's overhang
+
+
+class Runtime(NamedTuple):
+    """A value passed at launch. Anything else in an argument tuple is a compile-time constant."""
+
+    type: str
+    value: Any = None
+    multiple_of: int = 1
+
+
+def program_axis(tiling: Tiling, ports: int) -> Axis:
+    zeros = (0,) * ports
+    return (Dim(tiling.column_tiles, zeros), Dim(tiling.chunks, zeros), *tiling.batch)
+
+
+def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
+    """The kernels' arguments `layouts, programs, rows, columns, span, limit`."""
+    ports = range(len(space.ports))
+    dims = (*programs, *tiling.rows, *tiling.columns)
+    reach = [space.ports[p].start + sum((dim.size - 1) * dim.strides[p] for dim in dims) for p in ports]
+    overhang = tiling.span + tiling.row_tile
+    reach += [length(tiling.rows) + overhang, length(tiling.columns)]
+    if tiling.limit is not None:
+        reach.append(tiling.limit + (overhang if tiling.rows else 0) * length(tiling.columns))
+    index = "i32" if max(reach) < _INT32_LIMIT else "i64"
+    widths = [tiling.access_width(space, port) for port in ports]
+
+    def layout(port: int) -> tuple[Any, ...]:
+        start = space.ports[port].start
+        return (
+            Runtime(index, start, widths[port]) if start else 0,
+            (0, *(_stride(dim.strides[port], False, index, widths[port]) for dim in programs)),
+            *(_strides(axis, port, index, widths[port]) for axis in (tiling.rows, tiling.columns)),
+        )
+
+    def tile_axis(axis: Axis, tile: int) -> tuple[Any, ...]:
+        size, multiple, vector = length(axis), 1, 1
+        if axis and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True)):
+            if tiling.limit is not None and not tiling.rows:
+                size = ceil_div(size, space.lanes) * space.lanes
+            multiple = math.gcd(size, space.lanes)
+            vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
+        return Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile
+
+    return (
+        tuple(map(layout, ports)),
+        _divisors(programs, 1, index),
+        tile_axis(tiling.rows, tiling.row_tile),
+        tile_axis(tiling.columns, tiling.column_tile),
+        Runtime(index, ceil_div(tiling.span, tiling.row_tile)),
+        None if tiling.limit is None else Runtime(index, tiling.limit),
+    )
+
+
+def _stride(stride: int, innermost: bool, index: str, width: int) -> Runtime | int:
+    return stride if stride == 0 or (innermost and stride == 1) else Runtime(index, stride, width)
+
+
+def _strides(axis: Axis, port: int, index: str, width: int) -> tuple[Any, ...]:
+    """Strides for the axis's index and then for each of its coordinates, or none if the port stays put."""
+    if is_constant(axis, port):
+        return ()
+    strides = [_stride(dim.strides[port], place == 0, index, width) for place, dim in enumerate(axis)]
+    if not axis:
+        return (0,)
+    return (strides[0],) if is_linear(axis, port) else (0, *strides)
+
+
+def _divisors(axis: Axis, vector: int, index: str) -> tuple[Any, ...]:
+    """Each size but the outermost, with the multiplier and shift that divide a 31-bit number by it."""
+    divisors = []
+    for place, dim in enumerate(axis[:-1]):
+        size = dim.size // vector if place == 0 else dim.size
+        shift = 31 + (size - 1).bit_length()
+        magic = (Runtime("u32", ceil_div(1 << shift, size)), Runtime("u32", shift)) if index == "i32" else ()
+        divisors.append((Runtime(index, size), *magic))
+    return tuple(divisors)

@@ -1,0 +1,163 @@
+"""The device functions that formulas call, where Triton's operators are inexact or differ from PyTorch's."""
+
+import triton.language as tl
+
+from .language import convert, device_function, libdevice
+
+__all__ = ["convert"]
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@device_function
+def negate(x: tl.tensor) -> tl.tensor:
+    # Triton's own minus is 0 - x, which loses the sign of zero.
+    return x * -1.0 if x.dtype.is_floating() else tl.zeros_like(x) - x
+
+
+@device_function
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.div_rn(a, b) if a.dtype.is_fp32() else a / b
+
+
+@device_function
+def square_root(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype.is_fp32() else tl.sqrt(x)
+
+
+@device_function
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@device_function
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@device_function
+def _safe_divisor(b: tl.tensor) -> tl.tensor:
+    """1 in place of the integer divisors for which the machine's division is undefined."""
+    undefined = (b == 0) | (b == -1) if b.dtype.is_int_signed() else b == 0
+    return tl.where(undefined, tl.full([], 1, b.dtype), b)
+
+
+@device_function
+def trunc_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_floating():
+        quotient = libdevice.trunc(divide(a, b))
+    else:
+        divisor = _safe_divisor(b)
+        quotient = tl.where(divisor == b, a // divisor, a * b)  # a * b is 0 for 0, and -a for -1
+    return quotient
+
+
+@device_function
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return libdevice.fmod(a, b) if a.dtype.is_floating() else a % _safe_divisor(b)
+
+
+@device_function
+def _rounded_up(rest: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Whether the truncated quotient that left `rest` is above the floor."""
+    return (rest != 0) & ((rest < 0) != (b < 0))
+
+
+@device_function
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = fmod(a, b)
+    return tl.where(_rounded_up(rest, b), rest + b, rest)
+
+
+@device_function
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = fmod(a, b)
+    correction = _rounded_up(rest, b).to(a.dtype)
+    if a.dtype.is_floating():
+        # Python's rule: flooring a / b would be wrong where the quotient rounds up to a whole number.
+        near = divide(a - rest, b) - correction
+        whole = libdevice.floor(near)
+        whole = tl.where(near - whole > 0.5, whole + 1, whole)
+        plain = divide(a, b)
+        quotient = tl.where(b == 0, plain, tl.where(near == 0, libdevice.copysign(tl.zeros_like(plain), plain), whole))
+    else:
+        quotient = trunc_divide(a, b) - correction
+    return quotient
+
+
+@device_function
+def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_floating():
+        result = libdevice.pow(a, b)
+    else:
+        square, bits = tl.broadcast(a, b)
+        result = tl.zeros_like(square) + 1
+        for _ in range(a.dtype.primitive_bitwidth):
+            result = tl.where((bits & 1) != 0, result * square, result)
+            square *= square
+            bits >>= 1
+        if a.dtype.is_int_signed():
+            result = tl.where((b < 0) & (a != 1) & (a != -1), tl.zeros_like(result), result)
+    return result
+
+
+@device_function
+def power_of_number(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """PyTorch's shortcuts for common exponents, as branches that all threads take together."""
+    if b == 1:
+        result = a
+    elif b == 2:
+        result = a * a
+    elif b == 3:
+        result = a * a * a
+    elif b == 0.5:
+        result = square_root(a)
+    elif b == -0.5:
+        result = libdevice.rsqrt(a)
+    elif b == -1:
+        result = divide(tl.full([], 1, a.dtype), a)
+    elif b == -2:
+        result = divide(tl.full([], 1, a.dtype), a * a)
+    else:
+        result = libdevice.pow(a, b)
+    return result
+
+
+@device_function
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return divide(tl.full([], 1, x.dtype), 1 + libdevice.exp(negate(x)))
+
+
+@device_function
+def _instruction(TEXT: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(TEXT, "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@device_function
+def _rough_inverse(addend: tl.constexpr, exponent: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """1 / (addend + 2 ** exponent), to about 21 bits."""
+    if PTX:
+        result = _instruction(
+            "rcp.approx.ftz.f32 $0, $1;", addend + _instruction("ex2.approx.ftz.f32 $0, $1;", exponent)
+        )
+    else:
+        result = 1 / (addend + tl.exp2(exponent))
+    return result
+
+
+@device_function
+def rough_sigmoid(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    # Scaling both terms by 2 ** -16 delays the overflow until the result is below bf16's subnormals.
+    return _rough_inverse(2.0**-16, tl.fma(x, -_LOG2_E, -16.0), PTX) * 2.0**-16
+
+
+@device_function
+def rough_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    # Near zero the subtraction cancels, and tanh(x) is x to 13 bits.
+    return tl.where(tl.abs(x) < 2.0**-6, x, 1 - 2 * _rough_inverse(1.0, x * (2 * _LOG2_E), PTX))
+
+
+@device_function
+def hardware_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Good to 11 bits: enough for bf16, not for fp16."""
+    return _instruction("tanh.approx.f32 $0, $1;", x) if PTX else rough_tanh(x, PTX)

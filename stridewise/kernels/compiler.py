@@ -1,0 +1,156 @@
+"""Compile and start a planned launch. Triton's private compiler and launcher APIs are used only here."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import driver
+
+from .arguments import Runtime
+from .language import INTERPRETED
+from .map_kernel import map_kernel
+from .plan import H100_MULTIPROCESSORS, Launch
+from .softmax_kernel import softmax_kernel
+from .source import formula_function
+
+Starter = Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the pointers and the scalars
+
+_POINTER_TYPES = {
+    torch.bool: "*u8",
+    torch.uint8: "*u8",
+    torch.int8: "*i8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+}
+_LOADING = threading.Lock()  # Triton's lazy loading of a kernel is not safe between threads
+
+
+def check_device(device: torch.device) -> None:
+    """Raise unless Triton can run kernels on this device's tensors."""
+    try:
+        available = "cpu" if INTERPRETED else driver.active.get_active_torch_device().type
+    except RuntimeError:
+        available = None
+    if device.type != available:
+        raise RuntimeError(
+            f"the triton backend cannot run tensors on {device}: it takes GPU tensors, or CPU tensors if "
+            "TRITON_INTERPRET=1 was set before Triton was imported"
+        )
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if INTERPRETED:
+        return H100_MULTIPROCESSORS
+    return int(driver.active.utils.get_device_properties(device.index or 0)["multiprocessor_count"])
+
+
+def compile_launch(launch: Launch, target: GPUTarget, device_index: int = 0) -> Any:
+    """The compiled kernel for any target, which need not be present."""
+    kernel, arguments = _arguments(launch, target.backend == "cuda" and int(target.arch) >= 75)
+    assumed = _mapped(arguments, lambda leaf: leaf._replace(value=None))
+    return _compile(kernel, assumed, launch.tiling.warps, target, device_index)
+
+
+def starter(launch: Launch, device: torch.device) -> Starter:
+    """A function that starts the launch on the device's current stream."""
+    programs = launch.tiling.programs
+    if INTERPRETED:
+        return _interpreted(launch)
+    active, index = driver.active, device.index or 0
+    current_device, current_stream = active.get_current_device, active.get_current_stream
+    with _LOADING, torch.cuda.device(index) if device.type == "cuda" else contextlib.nullcontext():
+        compiled = compile_launch(launch, active.get_current_target(), index)
+        observable = compiled[(programs, 1, 1)]
+    fixed = _mapped(_arguments(launch, False)[1][2:], lambda leaf: leaf.value)
+    run, function, metadata, knobs = compiled.run, compiled.function, compiled.packed_metadata, triton.knobs.runtime
+
+    def start(pointers: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
+        if current_device() != index:
+            with torch.cuda.device(index):
+                observable(pointers, scalars, *fixed)
+        elif getattr(knobs.launch_enter_hook, "calls", True):  # a profiler is listening
+            observable(pointers, scalars, *fixed)
+        else:
+            run(programs, 1, 1, current_stream(index), function, metadata, None, None, None, pointers, scalars, *fixed)
+
+    return start
+
+
+def _interpreted(launch: Launch) -> Starter:
+    from .interpreter import interpret, typed_argument
+
+    kernel, arguments = _arguments(launch, False)
+    fixed = _mapped(arguments[2:], lambda leaf: typed_argument(leaf.type, leaf.value), triton.language.constexpr)
+
+    def start(*given: tuple[Any, ...]) -> None:
+        typed = (
+            tuple(typed_argument(leaf.type, value) for leaf, value in zip(leaves, values, strict=True))
+            for leaves, values in zip(arguments, given, strict=False)
+        )
+        interpret(kernel, launch.tiling.programs, (*typed, *fixed))
+
+    return start
+
+
+def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
+    ports, tiling = launch.space.ports, launch.tiling
+    pointers = tuple(Runtime(_POINTER_TYPES[port.dtype], None, port.alignment) for port in ports)
+    dtypes = {step.detail[0]: step.dtype for step in launch.formula.steps if step.op == "input"}
+    scalars = tuple(Runtime("fp64" if dtypes[operand].is_floating_point else "i64") for operand in launch.scalars)
+    formula = formula_function(launch.formula, launch.scalars, ptx)
+    constants = (formula, sum(not port.is_output for port in ports), tiling.span > tiling.row_tile)
+    if launch.kernel == "map":
+        return map_kernel, (pointers, scalars, *launch.geometry, *constants)
+    return softmax_kernel, (pointers, scalars, *launch.geometry[:-1], launch.kernel == "softmax_backward", *constants)
+
+
+def _mapped(tree: Any, runtime: Callable[[Runtime], Any], constant: Callable[[Any], Any] | None = None) -> Any:
+    if isinstance(tree, Runtime):
+        return runtime(tree)
+    if isinstance(tree, tuple):
+        return tuple(_mapped(item, runtime, constant) for item in tree)
+    return constant(tree) if constant and type(tree) is int else tree
+
+
+def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if type(tree) is tuple:
+        for index, item in enumerate(tree):
+            yield from _leaves(item, (*path, index))
+    else:
+        yield path, tree
+
+
+def _signature(tree: Any) -> Any:
+    if type(tree) is tuple:
+        return tuple(map(_signature, tree))
+    return tree.type if isinstance(tree, Runtime) else "constexpr"
+
+
+@functools.cache
+def _compile(kernel: Any, arguments: tuple[Any, ...], warps: int, target: GPUTarget, device_index: int) -> Any:
+    """Each device loads its own copy. None is ever dropped, since a CUDA graph may still launch it."""
+    leaves = dict(_leaves(arguments))
+    constants = {path: leaf for path, leaf in leaves.items() if not isinstance(leaf, Runtime)}
+    assumptions = {
+        path: [["tt.divisibility", leaf.multiple_of]]
+        for path, leaf in leaves.items()
+        if isinstance(leaf, Runtime) and leaf.multiple_of > 1
+    }
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, _signature(arguments), strict=True)), constants, assumptions)
+    # No contraction and no flushing, so that each step rounds as it does on the CPU.
+    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
+    if target.backend == "cuda":
+        options["enable_reflect_ftz"] = False
+    return triton.compile(source, target=target, options=options)

@@ -1,0 +1,69 @@
+"""Mends Triton's interpreter, which has no libdevice, truncates to bf16 and retypes scalars."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+
+_ONE_AT_A_TIME = threading.Lock()  # the interpreter patches triton.language while it runs
+
+
+def device_function(function: Any) -> Any:
+    """Plain Python runs inside an interpreted kernel, and far sooner than a nested `triton.jit`."""
+    return function
+
+
+def loop_bound(count: Any) -> Any:
+    """Triton 3.6's interpreter cannot make an index of a scalar under NumPy 2.4."""
+    return count.handle.data.item()
+
+
+def _wrap(array: np.ndarray, dtype: Any, shape: Any = ()) -> Any:
+    return tl.tensor(TensorHandle(array, dtype), tl.block_type(dtype, list(shape)) if len(shape) else dtype)
+
+
+def convert(x: Any, dtype: Any) -> Any:
+    if x.dtype == dtype:
+        return x
+    data = np.array(x.handle.data)
+    if x.dtype.is_bf16():
+        data = (data.astype(np.uint32) << 16).view(np.float32)
+    if dtype.is_bf16():
+        data = torch.from_numpy(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
+    elif dtype.is_fp16():
+        data = data.astype(np.float32)
+    return _wrap(data.astype(_get_np_dtype(dtype)), dtype, x.shape)
+
+
+class _Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        special: dict[str, Any] = {"pow": np.power, "atan2": np.arctan2, "rsqrt": lambda x: 1 / np.sqrt(x)}
+        special["erf"] = lambda x: torch.from_numpy(x).erf().numpy()
+        function = special.get(name) or getattr(np, name)
+
+        def call(*args: Any) -> Any:
+            data = function(*(arg.handle.data.astype(np.float64) for arg in args))
+            shape = data.shape if any(len(arg.shape) for arg in args) else ()
+            return _wrap(data.astype(args[0].handle.data.dtype), args[0].dtype, shape)
+
+        return call
+
+
+libdevice = _Libdevice()
+
+
+def typed_argument(type_name: str, value: Any) -> Any:
+    """A launch argument with the type that the compiled kernel would give it."""
+    dtype = tl.str_to_ty(type_name, None)
+    if type_name.startswith("*"):
+        return _wrap(np.array([value.data_ptr()], np.uint64), dtype)
+    return _wrap(np.array([value], _get_np_dtype(dtype)), dtype)
+
+
+def interpret(kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
+    with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+        kernel[(programs,)](*arguments)

@@ -1,0 +1,83 @@
+"""The kernel of every elementwise call: map a formula over tiles, storing or summing each result.
+
+An output without strides along an axis is summed over that axis. Sums have a fixed order.
+"""
+
+import triton
+import triton.language as tl
+
+from .indexing import load_fixed, load_tile, locate, offset, row_tile, store, tile_addresses
+from .language import device_function, loop_bound
+
+
+@device_function
+def _step(
+    bases: tl.tuple,
+    layouts: tl.tuple,
+    fixed: tl.tuple,
+    scalars: tl.tuple,
+    place: tl.tuple,
+    row_mask: tl.tensor,
+    mask: tl.tensor,
+    totals: tl.tuple,
+    FORMULA: tl.constexpr,
+) -> tl.tuple:
+    results = FORMULA(load_tile(bases, layouts, fixed, place, row_mask, mask), scalars)
+    updated = ()
+    for r in tl.static_range(len(results)):
+        if len(layouts[len(fixed) + r][2]) == 0:
+            updated += (totals[r] + tl.where(mask, results[r], 0).to(totals[r].dtype),)
+        else:
+            base = bases[len(fixed) + r]
+            if len(layouts[len(fixed) + r][3]) == 0:
+                row_sums = tl.sum(tl.where(mask, results[r], 0), 1)
+                store(base + offset(place, layouts[len(fixed) + r][2]), row_sums, row_mask)
+            else:
+                store(tile_addresses(base, place, layouts[len(fixed) + r][2]), results[r], mask)
+            updated += (totals[r],)
+    return updated
+
+
+@triton.jit
+def map_kernel(
+    pointers: tl.tuple,
+    scalars: tl.tuple,
+    layouts: tl.tuple,
+    programs: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    steps: tl.tensor,
+    limit: tl.tensor,
+    FORMULA: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LOOPS: tl.constexpr,
+) -> None:
+    bases, first_column, column, chunk = locate(pointers, layouts, programs, columns)
+    column_mask = column < columns[0]
+    fixed = load_fixed(bases, layouts, column_mask, INPUTS)
+    totals = ()
+    for p in tl.static_range(INPUTS, len(pointers)):
+        totals += (
+            tl.zeros((rows[3], columns[3]), tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),
+        )
+
+    first_step = chunk * steps if LOOPS else chunk
+    for step in range(loop_bound(tl.minimum(steps, tl.cdiv(rows[0], rows[3]) - first_step)) if LOOPS else 1):
+        first_row = (first_step + step) * rows[3]
+        place = row_tile(first_row, rows)
+        row_mask = place[0] < rows[0]
+        mask = row_mask[:, None] & column_mask[None, :]
+        if limit is None or (first_row + rows[3] - 1) * columns[0] + first_column + columns[3] <= limit:
+            totals = _step(bases, layouts, fixed, scalars, place, row_mask, mask, totals, FORMULA)
+        else:
+            # A mask that ends inside a vector forces narrow accesses, so only the last tiles get it.
+            exact = mask & (place[0][:, None] * columns[0] + column[None, :] < limit)
+            totals = _step(bases, layouts, fixed, scalars, place, row_mask, exact, totals, FORMULA)
+
+    for p in tl.static_range(INPUTS, len(pointers)):
+        if len(layouts[p][2]) == 0:
+            column_sums = tl.sum(totals[p - INPUTS], 0)
+            if len(layouts[p][3]) == 0:
+                store(bases[p], tl.sum(column_sums, 0), True)
+            else:
+                store(bases[p], column_sums, column_mask)

@@ -1,0 +1,61 @@
+"""A formula as a Triton device function. Only numbers and the primitives' own spellings reach its text."""
+
+import functools
+import hashlib
+import linecache
+import struct
+from typing import Any
+
+import torch
+
+from ..formula.graph import Formula, Step
+from ..formula.primitives import PRIMITIVES
+from . import arithmetic
+from .language import device_function
+
+
+def _type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else f"tl.{str(dtype).removeprefix('torch.')}"
+
+
+def _converted(name: str, dtype: torch.dtype) -> str:
+    return f"{name} != 0" if dtype == torch.bool else f"convert({name}, {_type(dtype)})"
+
+
+def _constant(step: Step) -> str:
+    if not step.dtype.is_floating_point:
+        return f"tl.full([], {step.number}, {_type(step.dtype)})"
+    # As bits, since Triton would drop the sign of -0.0 and has no literal for NaN.
+    (bits,) = struct.unpack("q", struct.pack("d", step.number))
+    return _converted(f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True)", step.dtype)
+
+
+def formula_source(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> str:
+    lines, loaded = ["def formula(values, scalars):"], 0
+    for index, step in enumerate(formula.steps):
+        args = [f"v{arg}" for arg in step.args]
+        if step.op == "input" and step.detail[0] in scalars:
+            text = _converted(f"scalars[{scalars.index(step.detail[0])}]", step.dtype)
+        elif step.op == "input":
+            text, loaded = _converted(f"values[{loaded}]", step.dtype), loaded + 1
+        elif step.op == "constant":
+            text = _constant(step)
+        elif step.op == "cast":
+            wide = f"convert({args[0]}, tl.float32)" if formula.steps[step.args[0]].dtype == torch.bfloat16 else args[0]
+            text = _converted(wide, step.dtype)
+        else:
+            text = PRIMITIVES[step.op].triton.format(*args, ptx=ptx)
+        lines.append(f"    v{index} = {text}")
+    results = "".join(f"v{step}, " for blocks in formula.results for _, step in blocks)
+    return "\n".join([*lines, f"    return ({results})", ""])
+
+
+@functools.lru_cache(maxsize=1024)
+def formula_function(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> Any:
+    """`ptx` allows NVIDIA's approximate instructions."""
+    source = formula_source(formula, scalars, ptx)
+    name = f"<stridewise formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads source
+    namespace = dict(vars(arithmetic))
+    exec(compile(source, name, "exec"), namespace)
+    return device_function(namespace["formula"])

@@ -1,0 +1,91 @@
+"""A launch's iteration space: its dimensions in memory order, merged where every tensor allows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..formula.shapes import Shape, dimension_order
+
+VECTOR_BYTES = 16
+
+
+class Port(NamedTuple):
+    """One block of one tensor, as a kernel reads or writes it."""
+
+    tensor: int  # among a plan's operands, then its outputs, then its partial sums
+    dtype: torch.dtype
+    is_output: bool
+    alignment: int = VECTOR_BYTES  # of the tensor's address, in bytes
+    start: int = 0  # of the block, in elements
+
+
+class Dim(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # by port: 0 where an input is broadcast or an output is summed
+
+
+Axis = tuple[Dim, ...]  # dimensions walked by one index, from the innermost
+
+
+def length(axis: Sequence[Dim]) -> int:
+    return math.prod(dim.size for dim in axis)
+
+
+def elements(axis: Sequence[Dim], port: int) -> int:
+    """How many distinct elements of a port these dimensions reach."""
+    return math.prod(dim.size for dim in axis if dim.strides[port])
+
+
+def is_constant(axis: Axis, port: int) -> bool:
+    return bool(axis) and not any(dim.strides[port] for dim in axis)
+
+
+def is_linear(axis: Axis, port: int) -> bool:
+    """Whether a port's offset is the axis's index times one stride."""
+    return all(outer.strides[port] == inner.strides[port] * inner.size for inner, outer in zip(axis, axis[1:]))
+
+
+def merged(dims: Sequence[Dim]) -> Axis:
+    result: list[Dim] = []
+    for dim in dims:
+        if result and all(is_linear((result[-1], dim), port) for port in range(len(dim.strides))):
+            result[-1] = Dim(result[-1].size * dim.size, result[-1].strides)
+        elif dim.size > 1:
+            result.append(dim)
+    return tuple(result)
+
+
+class Space(NamedTuple):
+    ports: tuple[Port, ...]  # inputs first
+    dims: Axis
+
+    @classmethod
+    def of(cls, shape: Shape, ports: Sequence[Port], strides: Sequence[Shape]) -> "Space":
+        def importance(port: int) -> tuple[int, bool]:
+            return math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride), ports[port].is_output
+
+        deciding = sorted(range(len(ports)), key=importance, reverse=True)
+        order = dimension_order(shape, [strides[port] for port in deciding])
+        return cls(tuple(ports), merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in order]))
+
+    @property
+    def large(self) -> list[int]:
+        """The ports that make up most of the traffic."""
+        counts = [elements(self.dims, port) for port in range(len(self.ports))]
+        return [port for port, count in enumerate(counts) if 2 * count >= max(counts)]
+
+    @property
+    def summed(self) -> list[int]:
+        outputs = (index for index, port in enumerate(self.ports) if port.is_output)
+        return [port for port in outputs if not all(dim.strides[port] for dim in self.dims)]
+
+    @property
+    def lanes(self) -> int:
+        """Neighbouring elements that one thread takes: a vector of the narrowest large tensor."""
+        sizes = [self.ports[port].dtype.itemsize for port in self.large]
+        return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
+
+    def bytes(self, port: int) -> int:
+        return elements(self.dims, port) * self.ports[port].dtype.itemsize

@@ -1,0 +1,110 @@
+"""How programs cover a space.
+
+Dimensions fall into three groups. A program takes one index of `batch`, one tile of `columns` and a
+span of `rows`, which it walks a tile at a time. Either of rows and columns may lie along memory.
+"""
+
+import math
+from typing import NamedTuple
+
+from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length
+from .tuning import TABLE
+
+WARP = 32
+_TINY = 1024  # elements below which the tile's shape is not worth another compilation
+
+
+class Tiling(NamedTuple):
+    kind: str  # its row in the tuning table
+    batch: Axis
+    rows: Axis
+    columns: Axis
+    row_tile: int
+    column_tile: int
+    warps: int
+    span: int  # rows a program
+    # Where the last vector or folded row is partly filled: the true count of rows times columns.
+    limit: int | None = None
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(length(self.rows), self.span)
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(length(self.columns), self.column_tile)
+
+    @property
+    def programs(self) -> int:
+        return length(self.batch) * self.chunks * self.column_tiles
+
+    def access_width(self, space: Space, port: int) -> int:
+        """Elements that one load or store of a port moves."""
+        own = space.ports[port]
+        for axis, other, tile in (
+            (self.columns, self.rows, self.column_tile),
+            (self.rows, self.columns, self.row_tile),
+        ):
+            if axis and axis[0].strides[port] == 1:
+                run, across = (axis, ()) if is_linear(axis, port) else (axis[:1], axis[1:])
+                whole = 0 if self.limit is not None and run is self.columns else length(run)
+                strides = (dim.strides[port] for dim in (*across, *other, *self.batch))
+                return math.gcd(space.lanes, own.alignment // own.dtype.itemsize, own.start, tile, whole, *strides)
+        return 1
+
+    def partial_elements(self, port: int) -> int:
+        """The size of the partial sums that a summed output needs, or 0 if one launch completes it."""
+        count, complete = 1, True
+        for axis, parts in ((self.batch, None), (self.rows, self.chunks), (self.columns, self.column_tiles)):
+            if parts and is_constant(axis, port):
+                count, complete = count * parts, complete and parts == 1
+            else:
+                count, complete = count * length(axis), complete and all(dim.strides[port] for dim in axis)
+        return 0 if complete else count
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
+    """Size the tile for a grouping of dimensions. Each program gets one tile of rows."""
+    tuning = TABLE[kind]
+    # Many tensors already keep many loads in flight, and need the registers.
+    vectors = max(1, tuning.vectors // ceil_div(len(space.large) + len(space.summed), 4))
+    area = tuning.warps * WARP * vectors * space.lanes
+    if not rows:
+        return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, 1, limit)
+    rows_inner = space.dims[0] == rows[0]
+    inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
+    if inner * outer <= _TINY:
+        inner_tile = outer_tile = 32
+    else:
+        inner_tile = _least_padding(inner, min(area, tuning.run_bytes * space.lanes // VECTOR_BYTES), 8 * space.lanes)
+        outer_tile = min(next_power_of_2(outer), area // inner_tile)
+        inner_tile = min(next_power_of_2(inner), area // outer_tile)
+    row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
+    return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, row_tile, limit)
+
+
+def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
+    """Join several rows into one whose length is a whole number of vectors."""
+    factor = 2 * space.lanes // math.gcd(length(columns), 2 * space.lanes)
+    (size, strides), *outer = rows
+    if factor == 1 or size < factor or (size % factor and outer):
+        return None
+    fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
+    limit = size * length(columns) if size % factor else None
+    return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
+
+
+def _least_padding(size: int, largest: int, smallest: int) -> int:
+    """The largest tile that pads `size` by at most an eighth."""
+    tile = min(largest, next_power_of_2(size))
+    while tile > smallest and ceil_div(size, tile) * tile > 1.125 * size:
+        tile //= 2
+    return tile

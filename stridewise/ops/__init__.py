@@ -1,0 +1,1 @@
+"""The public functions: they check arguments, name a formula and choose how it runs."""

@@ -1,0 +1,325 @@
+"""The binary family. See docs/api.md for what all of these functions share."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..formula.dtypes import INTEGERS, kind_of, promote
+from .destination import run_in_place, run_into
+from .dispatch import Operator, is_symbolic, run
+from .elementwise import elementwise
+from .exact_division import DIVISIONS
+from .operands import Scalar, integer
+
+Operand = Tensor | Scalar
+
+_ADD = elementwise("add", torch.add), elementwise("add_scaled", lambda a, b, alpha: torch.add(a, b, alpha=alpha))
+_SUB = elementwise("sub", torch.sub), elementwise("sub_scaled", lambda a, b, alpha: torch.sub(a, b, alpha=alpha))
+_MUL = elementwise("mul", torch.mul)
+_POW = elementwise("pow", lambda a, b: torch.pow(a if torch.is_tensor(a) or torch.is_tensor(b) else torch.tensor(a), b))
+_MAXIMUM = elementwise("maximum", torch.maximum, numbers=False)
+_MINIMUM = elementwise("minimum", torch.minimum, numbers=False)
+_FMAX = elementwise("fmax", torch.fmax, numbers=False)
+_FMIN = elementwise("fmin", torch.fmin, numbers=False)
+_REMAINDER = elementwise("remainder", torch.remainder, numbers=False)
+_FMOD = elementwise("fmod", torch.fmod, numbers=False)
+_ATAN2 = elementwise("atan2", torch.atan2, numbers=False)
+_HEAVISIDE = elementwise("heaviside", torch.heaviside, numbers=False)
+
+
+def _aligned(a: Any, b: Any, axis: int | None) -> tuple[Any, Any]:
+    """Paddle's rule: the operand of lower rank starts at dimension `axis` of the other."""
+    if axis is None or integer(axis, "axis") == -1:
+        return a, b
+    rank_a, rank_b = (x.dim() if isinstance(x, Tensor) else 0 for x in (a, b))
+    trailing = abs(rank_a - rank_b) - axis
+    if rank_a != rank_b and (axis < 0 or trailing < 0):
+        raise IndexError(
+            f"axis must be -1 or in the range [0, {abs(rank_a - rank_b)}] for operands of ranks {rank_a} and "
+            f"{rank_b}, but got {axis}"
+        )
+    if rank_a == rank_b or min(rank_a, rank_b) == 0 or trailing == 0:
+        return a, b
+    padding = (..., *[None] * trailing)
+    return (a[padding], b) if rank_a < rank_b else (a, b[padding])
+
+
+def _binary(operator: Operator, a: Any, b: Any, axis: int | None, out: Tensor | None) -> Tensor:
+    if axis is None and out is None:
+        return run(operator, (a, b))[0]
+    return run_into(out, operator, _aligned(a, b, axis))
+
+
+def _scaled(operators: tuple[Operator, Operator], a: Any, b: Any, alpha: Any, axis: int | None) -> tuple[Operator, Any]:
+    operands = _aligned(a, b, axis)
+    if type(alpha) is int and alpha == 1:
+        return operators[0], operands
+    if isinstance(alpha, Tensor) and (alpha.dim() or alpha.requires_grad):
+        raise TypeError(f"alpha must be a number, not a tensor of shape {tuple(alpha.shape)} or one that requires grad")
+    if type(alpha) is int and abs(alpha) > 127 and not is_symbolic(operands):
+        dtype = promote([kind_of(x) for x in operands])
+        if dtype in INTEGERS and not -torch.iinfo(dtype).max - 1 <= alpha <= torch.iinfo(dtype).max:
+            raise RuntimeError(f"alpha={alpha} cannot be converted to type {dtype} without overflow")
+    return operators[1], (*operands, alpha)
+
+
+def _division(rounding_mode: str | None) -> Operator:
+    if rounding_mode not in (None, "trunc", "floor"):
+        raise RuntimeError(
+            f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
+        )
+    return DIVISIONS[rounding_mode]
+
+
+def _check_exponent(base: Any, exponent: Any) -> None:
+    negative = isinstance(exponent, (int, np.integer)) and exponent < 0
+    if negative and isinstance(base, Tensor) and not (base.is_floating_point() or base.is_complex()):
+        raise RuntimeError(f"Integers to negative integer powers are not allowed: the exponent is {exponent}")
+
+
+def add(
+    input: Operand, other: Operand, *, alpha: Scalar = 1, axis: int | None = None, out: Tensor | None = None
+) -> Tensor:
+    """`input + alpha * other`.
+
+    >>> sw.add(torch.tensor([[1, 2], [3, 4]]), torch.tensor([10, 20]), axis=0)
+    tensor([[11, 12],
+            [23, 24]])
+    """
+    return run_into(out, *_scaled(_ADD, input, other, alpha, axis))
+
+
+def add_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None = None) -> Tensor:
+    """`add` in place.
+
+    >>> sw.add_(torch.tensor([1, 2]), 3, alpha=2)
+    tensor([7, 8])
+    """
+    return run_in_place(*_scaled(_ADD, input, other, alpha, axis))
+
+
+def sub(
+    input: Operand, other: Operand, *, alpha: Scalar = 1, axis: int | None = None, out: Tensor | None = None
+) -> Tensor:
+    """`input - alpha * other`.
+
+    >>> sw.sub(torch.tensor([5, 7]), 2)
+    tensor([3, 5])
+    """
+    return run_into(out, *_scaled(_SUB, input, other, alpha, axis))
+
+
+def sub_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None = None) -> Tensor:
+    """`sub` in place.
+
+    >>> sw.sub_(torch.tensor([5, 7]), 2)
+    tensor([3, 5])
+    """
+    return run_in_place(*_scaled(_SUB, input, other, alpha, axis))
+
+
+def rsub(
+    input: Operand, other: Operand, *, alpha: Scalar = 1, axis: int | None = None, out: Tensor | None = None
+) -> Tensor:
+    """`other - alpha * input`.
+
+    >>> sw.rsub(torch.tensor([5, 7]), 2)
+    tensor([-3, -5])
+    """
+    return sub(other, input, alpha=alpha, axis=axis, out=out)
+
+
+def mul(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """`input * other`.
+
+    >>> sw.mul(torch.tensor([5, 7]), 2)
+    tensor([10, 14])
+    """
+    return _binary(_MUL, input, other, axis, out)
+
+
+def mul_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
+    """`mul` in place.
+
+    >>> sw.mul_(torch.tensor([5, 7]), 2)
+    tensor([10, 14])
+    """
+    return run_in_place(_MUL, _aligned(input, other, axis))
+
+
+def div(
+    input: Operand,
+    other: Operand,
+    *,
+    rounding_mode: str | None = None,
+    axis: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`input / other`, correctly rounded on every device, or then rounded by `"trunc"` or `"floor"`.
+
+    >>> sw.div(torch.tensor([99.0, -7.0]), 100)
+    tensor([ 0.9900, -0.0700])
+    """
+    return _binary(_division(rounding_mode), input, other, axis, out)
+
+
+def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None, axis: int | None = None) -> Tensor:
+    """`div` in place.
+
+    >>> sw.div_(torch.tensor([7, -7]), 2, rounding_mode="trunc")
+    tensor([ 3, -3])
+    """
+    return run_in_place(_division(rounding_mode), _aligned(input, other, axis))
+
+
+def pow(input: Operand, exponent: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """`input ** exponent`.
+
+    >>> sw.pow(torch.tensor([2.0, 3.0]), 2)
+    tensor([4., 9.])
+    """
+    _check_exponent(input, exponent)
+    autocast = (
+        out is None
+        and torch.is_autocast_enabled("cuda")
+        and any(isinstance(x, Tensor) and x.device.type == "cuda" for x in (input, exponent))
+    )
+    return run_into(out, _POW, _aligned(input, exponent, axis), (autocast,))
+
+
+def pow_(input: Tensor, exponent: Operand, *, axis: int | None = None) -> Tensor:
+    """`pow` in place.
+
+    >>> sw.pow_(torch.tensor([2.0, 3.0]), 2)
+    tensor([4., 9.])
+    """
+    _check_exponent(input, exponent)
+    return run_in_place(_POW, _aligned(input, exponent, axis))
+
+
+def maximum(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """The larger of two values, or NaN if either is NaN.
+
+    >>> sw.maximum(torch.tensor([1.0, torch.nan]), 2)
+    tensor([2., nan])
+    """
+    return _binary(_MAXIMUM, input, other, axis, out)
+
+
+def minimum(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """The smaller of two values, or NaN if either is NaN.
+
+    >>> sw.minimum(torch.tensor([1.0, torch.nan]), 2)
+    tensor([1., nan])
+    """
+    return _binary(_MINIMUM, input, other, axis, out)
+
+
+def fmax(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """The larger of two values, ignoring a NaN.
+
+    >>> sw.fmax(torch.tensor([3.0, torch.nan]), 2)
+    tensor([3., 2.])
+    """
+    return _binary(_FMAX, input, other, axis, out)
+
+
+def fmin(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """The smaller of two values, ignoring a NaN.
+
+    >>> sw.fmin(torch.tensor([1.0, torch.nan]), 2)
+    tensor([1., 2.])
+    """
+    return _binary(_FMIN, input, other, axis, out)
+
+
+def remainder(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """Python's `input % other`, which has the sign of `other`.
+
+    >>> sw.remainder(torch.tensor([-7, 7]), 3)
+    tensor([2, 1])
+    """
+    return _binary(_REMAINDER, input, other, axis, out)
+
+
+def remainder_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
+    """`remainder` in place.
+
+    >>> sw.remainder_(torch.tensor([-7, 7]), 3)
+    tensor([2, 1])
+    """
+    return run_in_place(_REMAINDER, _aligned(input, other, axis))
+
+
+def fmod(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """C's remainder, which has the sign of `input`.
+
+    >>> sw.fmod(torch.tensor([-7, 7]), 3)
+    tensor([-1,  1])
+    """
+    return _binary(_FMOD, input, other, axis, out)
+
+
+def fmod_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
+    """`fmod` in place.
+
+    >>> sw.fmod_(torch.tensor([-7, 7]), 3)
+    tensor([-1,  1])
+    """
+    return run_in_place(_FMOD, _aligned(input, other, axis))
+
+
+def floor_divide(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """Python's `input // other`.
+
+    >>> sw.floor_divide(torch.tensor([-7, 7]), 2)
+    tensor([-4,  3])
+    """
+    return _binary(DIVISIONS["floor"], input, other, axis, out)
+
+
+def floor_divide_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
+    """`floor_divide` in place.
+
+    >>> sw.floor_divide_(torch.tensor([-7, 7]), 2)
+    tensor([-4,  3])
+    """
+    return run_in_place(DIVISIONS["floor"], _aligned(input, other, axis))
+
+
+def atan2(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """The angle of the point with y = `input` and x = `other`.
+
+    >>> sw.atan2(torch.tensor([1.0, -1.0]), 1)
+    tensor([ 0.7854, -0.7854])
+    """
+    return _binary(_ATAN2, input, other, axis, out)
+
+
+def atan2_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
+    """`atan2` in place.
+
+    >>> sw.atan2_(torch.tensor([1.0, -1.0]), 1)
+    tensor([ 0.7854, -0.7854])
+    """
+    return run_in_place(_ATAN2, _aligned(input, other, axis))
+
+
+def heaviside(input: Operand, values: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
+    """0 below zero, `values` at zero and 1 above.
+
+    >>> sw.heaviside(torch.tensor([-1.0, 0.0, 2.0]), 0.5)
+    tensor([0.0000, 0.5000, 1.0000])
+    """
+    return _binary(_HEAVISIDE, input, values, axis, out)
+
+
+def heaviside_(input: Tensor, values: Operand, *, axis: int | None = None) -> Tensor:
+    """`heaviside` in place.
+
+    >>> sw.heaviside_(torch.tensor([-1.0, 0.0, 2.0]), 0.5)
+    tensor([0.0000, 0.5000, 1.0000])
+    """
+    return run_in_place(_HEAVISIDE, _aligned(input, values, axis))

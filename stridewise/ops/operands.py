@@ -1,0 +1,92 @@
+"""What may be an operand, and which operands the formula engine can take."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import torch_internals as internals
+from ..backends import requested_backend
+from ..formula.dtypes import SUPPORTED
+
+Scalar = bool | int | float | complex | np.generic
+
+
+def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Tensors and plain Python numbers."""
+    result = []
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            operand = internals.unwrap_if_transform_ended(operand)
+        elif isinstance(operand, (np.number, np.bool_)):
+            operand = complex(operand) if isinstance(operand, np.complexfloating) else operand.item()
+        elif not isinstance(operand, (int, float, complex, torch.SymInt, torch.SymFloat)):
+            raise TypeError(f"{name}() takes tensors and numbers, not {type(operand).__name__}")
+        if isinstance(operand, (float, np.floating)):
+            operand = float(operand)
+        elif isinstance(operand, int) and not isinstance(operand, bool):
+            operand = _int64(name, int(operand), operands)
+        result.append(operand)
+    return tuple(result)
+
+
+def _int64(name: str, number: int, operands: Sequence[Any]) -> int | float:
+    if not -(2**63) <= number < 2**64:
+        raise OverflowError(f"{name}(): the integer {number} does not fit in 64 bits")
+    if number < 2**63:
+        return number
+    floats = name == "div" or any(isinstance(x, Tensor) and x.is_floating_point() for x in operands)
+    return float(number) if floats else number - 2**64
+
+
+def left_to_torch(operands: Sequence[Any]) -> str | None:
+    """Why PyTorch's own functions must run this call, if they must."""
+    for x in operands:
+        if isinstance(x, Tensor) and internals.overrides_functions(x):
+            return f"{type(x).__name__} defines its own torch functions"
+        if isinstance(x, Tensor) and internals.hides_data(x):
+            return "a tensor has no data of its own"
+    return "the call is being traced" if internals.is_traced() else unsupported(operands)
+
+
+def unsupported(operands: Sequence[Any]) -> str | None:
+    """What the kernels lack for these operands, if anything."""
+    for x in operands:
+        if isinstance(x, complex) or (isinstance(x, Tensor) and x.dtype not in SUPPORTED):
+            return f"no kernel takes {getattr(x, 'dtype', 'complex numbers')}"
+        if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
+            return f"no kernel takes {'nested tensors' if x.is_nested else x.layout}"
+    return None
+
+
+def check_fallback_allowed(name: str, operands: Sequence[Any]) -> None:
+    if requested_backend() == "triton" and not internals.is_traced() and (reason := unsupported(operands)):
+        raise NotImplementedError(f"{name}() on the triton backend: {reason}")
+
+
+def check_tensors(name: str, **tensors: Any) -> None:
+    for parameter, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}(): argument '{parameter}' must be Tensor, not {type(tensor).__name__}")
+
+
+def integer(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    return value if isinstance(value, int) else operator.index(value)
+
+
+def dim_from_end(dim: Any, rank: int) -> int:
+    dim = integer(dim, "dim")
+    if not -rank <= dim < rank:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+    return dim - rank if dim >= 0 else dim  # type: ignore[no-any-return]
+
+
+def check_broadcasts_to(what: str, shape: Sequence[int], whole: Sequence[int]) -> None:
+    pairs = zip(shape[::-1], whole[::-1], strict=False)
+    if len(shape) > len(whole) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise RuntimeError(f"the {what} of shape {tuple(shape)} does not broadcast to {tuple(whole)}")

@@ -1,0 +1,69 @@
+"""Whether a tensor that is written shares memory with itself or with one that is read."""
+
+from types import SimpleNamespace
+
+import numpy as np
+from torch import Tensor
+
+from ..formula.shapes import extent, is_dense
+
+_SOLVER_STEPS = 10_000
+
+
+def span(tensor: Tensor) -> int:
+    """Bytes from the start of its first element to the end of its last."""
+    return extent(tensor.shape, tensor.stride()) * tensor.element_size()
+
+
+def check_no_internal_overlap(target: Tensor) -> None:
+    if target.numel() and any(
+        size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)
+    ):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+            f"location (shape {tuple(target.shape)}, strides {target.stride()}). Please clone() the tensor before "
+            "performing the operation."
+        )
+
+
+def is_same_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether each element of one lies exactly on the same element of the other."""
+    same = a.data_ptr() == b.data_ptr() and a.shape == b.shape and a.element_size() == b.element_size()
+    return same and all(size == 1 or s == t for size, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def needs_copy(source: Tensor, target: Tensor) -> bool:
+    """Whether writing `target` would change elements of `source` before they are read.
+
+    Raises where PyTorch does, which is when both are dense. PyTorch lets the other overlaps race.
+    """
+    if is_same_memory(source, target) or not _share_memory(source, target):
+        return False
+    if is_dense(source.shape, source.stride()) and is_dense(target.shape, target.stride()):
+        raise RuntimeError(
+            "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
+            f"memory location (shapes {tuple(source.shape)} and {tuple(target.shape)} at storage offsets "
+            f"{source.storage_offset()} and {target.storage_offset()}). Please clone() the tensor before performing "
+            "the operation."
+        )
+    return True
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    try:
+        return bool(np.shares_memory(_addresses(a), _addresses(b), _SOLVER_STEPS))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array over the tensor's addresses, which is never read."""
+    size = tensor.element_size()
+    layout = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+        "typestr": f"|V{size}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout))

@@ -1,0 +1,72 @@
+"""Softmax, with attention's scale and mask in the same pass."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formula.call import Call, Spec, map_call
+from ..formula.dtypes import compute_dtype, kind_of, promote
+from ..formula.graph import Graph
+from ..formula.shapes import dense_strides
+from .dispatch import Operator, run
+from .operands import check_broadcasts_to, check_tensors, dim_from_end
+
+
+def softmax(
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`torch.softmax(input * scale + mask, dim, dtype)`. The mask is additive and broadcasts to the input.
+
+    >>> sw.softmax(torch.zeros(3), mask=torch.tensor([0.0, -torch.inf, 0.0]))
+    tensor([0.5000, 0.0000, 0.5000])
+    """
+    check_tensors("softmax", input=input)
+    dim = dim_from_end(dim, max(input.dim(), 1))
+    if isinstance(scale, Tensor):
+        raise TypeError("softmax(): scale must be a number, not a tensor")
+    if mask is not None:
+        check_tensors("softmax", mask=mask)
+        check_broadcasts_to("mask", mask.shape, input.shape)
+        if not mask.is_floating_point():
+            raise TypeError(f"softmax(): the mask is added to the input, so it must be floating, not {mask.dtype}")
+    if dtype is None:
+        dtype = input.dtype if mask is None else promote([kind_of(input), kind_of(mask)])
+        if input.is_cuda and input.is_floating_point() and torch.is_autocast_enabled("cuda"):
+            dtype = compute_dtype(dtype)
+    elif compute_dtype(dtype) != dtype or input.dtype == torch.float64:
+        input = input.to(dtype)  # PyTorch narrows first; widening needs no pass of its own
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"softmax is not implemented for {dtype}")
+    operands = (input if input.dim() else input[None], *(x for x in (scale, mask) if x is not None))
+    (output,) = run(_SOFTMAX, operands, (dim, dtype))
+    return output if input.dim() else output[0]
+
+
+def _logits(values: Sequence[Any], operands: Sequence[Any]) -> Any:
+    logits = values[0]
+    for value, operand in zip(values[1:], operands[1:], strict=True):
+        logits = logits + value if isinstance(operand, Tensor) else logits * value
+    return logits
+
+
+def _prepare(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> Call:
+    graph = Graph()
+    values = [graph.input(place, kind_of(x)[0]).to(compute_dtype(dtype)) for place, x in enumerate(operands)]
+    call = map_call(graph.finish([{0: _logits(values, operands)}]), operands, dim=dim)
+    return dataclasses.replace(call, outputs=(Spec(call.shape, dense_strides(call.shape), dtype),), kernel="softmax")
+
+
+def _plain(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> Sequence[Tensor]:
+    values = [x.to(compute_dtype(dtype)) if isinstance(x, Tensor) else x for x in operands]
+    return (_logits(values, operands).softmax(dim).to(dtype),)
+
+
+_SOFTMAX = Operator("softmax", _prepare, _plain, along_dim=True)

@@ -1,0 +1,114 @@
+"""Every private torch API that the library uses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_torch_functions = torch._C.DisableTorchFunction
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+unwrap_if_transform_ended = _functorch.unwrap_if_dead
+
+_transforms_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode_active = torch._C._is_torch_function_mode_enabled
+_jit_tracing = torch._C._is_tracing
+_MODE_KEYS = torch._C._TorchDispatchModeKey
+
+
+def is_intercepted() -> bool:
+    """Whether any transform, tracer or mode might be watching. Cheap enough for every call."""
+    return bool(
+        _transforms_active()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _function_mode_active()
+        or _jit_tracing()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is active."""
+    return _transforms_active() or forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    """Whether something that cannot see a kernel launch is recording torch operations."""
+    return (
+        _jit_tracing()
+        or any(torch._C._get_dispatch_mode(key) for key in (_MODE_KEYS.FAKE, _MODE_KEYS.PROXY, _MODE_KEYS.FUNCTIONAL))
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+        or any(
+            layer.key() == _functorch.TransformType.Functionalize for layer in _functorch.get_interpreter_stack() or ()
+        )
+    )
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Hide tensors made here from `torch.func` and from dispatch modes."""
+    with torch._C._DisableFuncTorch(), _disable_current_modes():
+        yield
+
+
+def hides_data(tensor: Tensor) -> bool:
+    """Whether a tensor has no memory for a kernel to read, even below `torch.func`'s wrappers."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return (
+        tensor.is_meta
+        or _functorch.is_legacy_batchedtensor(tensor)
+        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+
+
+def overrides_functions(tensor: Tensor) -> bool:
+    """Whether a subclass gives torch functions a meaning of its own."""
+    handler = type(tensor).__torch_function__
+    inherited = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    return not inherited and propagates(type(tensor))
+
+
+def propagates(subclass: type[Tensor]) -> bool:
+    """Whether torch functions return this subclass. They do not return `Parameter`s, for one."""
+    return subclass.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """Whether it holds other tensors, as a DTensor does."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def materialized(tensor: Tensor) -> Tensor:
+    """The tensor with its values in memory: PyTorch keeps negations and zeros lazily."""
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+
+
+def saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_protected_view(tensor: Tensor) -> bool:
+    """Whether autograd refuses to record a write to this view, such as one of `chunk`'s."""
+    autograd: Any = torch._C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]

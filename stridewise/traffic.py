@@ -1,0 +1,51 @@
+"""Count the bytes that a function's torch operations move, without running them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_internals as internals
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in internals.tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+def stored_bytes(tensors: Sequence[Tensor]) -> int:
+    """Their size, counting an expanded dimension once."""
+    return sum(
+        x.element_size() * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
+        for x in tensors
+    )
+
+
+class _Counter(internals.TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, written = func.overloadpacket.__name__, tensors_in(result)
+        if written and not func.is_view and "empty" not in name and "unsafe" not in name:
+            self.total += stored_bytes(written if name.endswith("_like") else tensors_in(args) + written)
+        return result
+
+
+def eager_bytes(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int, int]:
+    """Forward and backward, if each operation reads its inputs and writes its outputs once."""
+    with torch.inference_mode(False), torch.enable_grad():
+        args = [meta_like(x) if isinstance(x, Tensor) else x for x in args]
+        with _Counter() as forward:
+            outputs = [y for y in tensors_in(function(*args)) if y.requires_grad]
+        seeds = [torch.empty_like(y) for y in outputs]
+        with _Counter() as backward:
+            if outputs:
+                torch.autograd.grad(outputs, [x for x in tensors_in(args) if x.requires_grad], seeds, allow_unused=True)
+    return forward.total, backward.total
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    shape, strides = tensor.shape, tensor.stride()
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
