@@ -13,7 +13,6 @@ from .backends import requested_backend, resolve
 from .formula.call import Call
 from .kernels.plan import H100_MULTIPROCESSORS, Launch, Memory, Plan, plan
 from .kernels.runner import memory_of
-from .kernels.space import length
 from .ops.dispatch import observer
 from .ops.operands import unsupported
 from .traffic import tensors_in
@@ -124,10 +123,7 @@ def _describe(call: PlannedCall) -> str:
 
 def _describe_launch(launch: Launch) -> str:
     tiling, shape = launch.tiling, tuple(dim.size for dim in reversed(launch.space.dims))
-    walk = (
-        f"{length(tiling.rows)} rows of {length(tiling.columns)} in tiles of {tiling.row_tile} x {tiling.column_tile}"
-    )
     return (
-        f"    kernel {tiling.kind}: merged shape {shape}, {walk}, {tiling.programs} programs, "
-        f"{launch.access_bytes}-byte accesses"
+        f"    kernel {tiling.kind}: merged shape {shape}, {tiling.programs} programs with tiles of "
+        f"{tiling.row_tile} x {tiling.column_tile}, {launch.access_bytes}-byte accesses"
     )

@@ -56,9 +56,9 @@ def is_traced() -> bool:
 
 
 @contextmanager
-def outside_transforms() -> Iterator[None]:
-    """Hide tensors made here from `torch.func` and from dispatch modes."""
-    with torch._C._DisableFuncTorch(), _disable_current_modes():
+def symbolic_run() -> Iterator[None]:
+    """Let a tensor subclass see every torch function, whatever transforms or modes the caller is in."""
+    with torch._C._DisableFuncTorch(), _disable_current_modes(), torch._C._EnableTorchFunction(), torch.enable_grad():
         yield
 
 

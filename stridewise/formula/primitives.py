@@ -106,8 +106,16 @@ PRIMITIVES = {
     "minimum": Primitive(
         torch.minimum, "minimum({0}, {1})", lambda g, y, a, b: _extremum(g, a > b, b > a, a.equals(b))
     ),
-    "fmax": Primitive(torch.fmax, "tl.maximum({0}, {1})", lambda g, y, a, b: _either(g, (a >= b) | b.is_nan())),
-    "fmin": Primitive(torch.fmin, "tl.minimum({0}, {1})", lambda g, y, a, b: _either(g, (a <= b) | b.is_nan())),
+    "fmax": Primitive(
+        torch.fmax,
+        "tl.where(({0} >= {1}) | ({1} != {1}), {0}, {1})",
+        lambda g, y, a, b: _either(g, (a >= b) | b.is_nan()),
+    ),
+    "fmin": Primitive(
+        torch.fmin,
+        "tl.where(({0} <= {1}) | ({1} != {1}), {0}, {1})",
+        lambda g, y, a, b: _either(g, (a <= b) | b.is_nan()),
+    ),
     "clamp": Primitive(torch.clamp, "minimum(maximum({0}, {1}), {2})", _clamp),
     "clamp_min": Primitive(
         torch.clamp_min, "maximum({0}, {1})", lambda g, y, x, low: ((x >= low).where(g, 0), (x < low).where(g, 0))

@@ -109,7 +109,7 @@ def _trace(call_on: Callable[[list[Any]], Any], leaves: list[Any], trace: Trace)
     if trace.tensors > MAX_TENSORS:
         refuse(f"more than {MAX_TENSORS} tensor arguments")
     stand_ins, places = [], iter(range(trace.tensors))
-    with internals.outside_transforms(), torch.enable_grad():
+    with internals.symbolic_run():
         for x in leaves:
             if isinstance(x, Tensor):
                 x = Symbol.of(trace, Term(trace.graph.input(next(places), x.dtype), *kind_of(x)), read_only=True)

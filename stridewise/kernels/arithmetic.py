@@ -27,12 +27,12 @@ def square_root(x: tl.tensor) -> tl.tensor:
 
 @device_function
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a > b) | (a != a), a, b)
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @device_function
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a < b) | (a != a), a, b)
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
 
 
 @device_function

@@ -58,9 +58,13 @@ def multiprocessors(device: torch.device) -> int:
 
 def compile_launch(launch: Launch, target: GPUTarget, device_index: int = 0) -> Any:
     """The compiled kernel for any target, which need not be present."""
-    kernel, arguments = _arguments(launch, target.backend == "cuda" and int(target.arch) >= 75)
-    assumed = _mapped(arguments, lambda leaf: leaf._replace(value=None))
-    return _compile(kernel, assumed, launch.tiling.warps, target, device_index)
+    return _compile(*variant(launch, target.backend == "cuda" and int(target.arch) >= 75), target, device_index)
+
+
+def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], int]:
+    """All that is compiled into a launch's kernel. Launches that agree on it share one."""
+    kernel, arguments = _arguments(launch, ptx)
+    return kernel, _mapped(arguments, lambda leaf: leaf._replace(value=None)), launch.tiling.warps
 
 
 def starter(launch: Launch, device: torch.device) -> Starter:

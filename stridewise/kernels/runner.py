@@ -28,7 +28,10 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
     device = call.device
     compiler.check_device(device)
     memory = [*(memory_of(operand, device) for operand in operands), *outputs]
-    if any(own and own.alignment < spec.dtype.itemsize for own, spec in zip(memory, call.inputs + call.outputs)):
+    if any(
+        own and own.alignment < spec.dtype.itemsize
+        for own, spec in zip(memory, call.inputs + call.outputs, strict=True)
+    ):
         raise RuntimeError("a tensor's address is not a multiple of its element size")
     launches, partials = plan(call, memory, compiler.multiprocessors(device))
     steps = [
@@ -39,7 +42,9 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
         )
         for launch in launches
     ]
-    host_tensors = any(own is None and isinstance(operand, Tensor) for own, operand in zip(memory, operands))
+    host_tensors = any(
+        own is None and isinstance(operand, Tensor) for own, operand in zip(memory, operands, strict=False)
+    )
     first_output = len(operands)
 
     def write_zeros(tensors: tuple[Any, ...]) -> None:

@@ -1,5 +1,6 @@
 """A launch's iteration space: its dimensions in memory order, merged where every tensor allows."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,7 +45,7 @@ def is_constant(axis: Axis, port: int) -> bool:
 
 def is_linear(axis: Axis, port: int) -> bool:
     """Whether a port's offset is the axis's index times one stride."""
-    return all(outer.strides[port] == inner.strides[port] * inner.size for inner, outer in zip(axis, axis[1:]))
+    return all(outer.strides[port] == inner.strides[port] * inner.size for inner, outer in itertools.pairwise(axis))
 
 
 def merged(dims: Sequence[Dim]) -> Axis:

@@ -11,6 +11,7 @@ from ..formula.dtypes import DIMENSIONED, floating, promote
 from ..formula.operations import Term
 from ..formula.symbols import Symbol
 from ..formula.tracing import Trace
+from ..torch_internals import symbolic_run
 from .activations import ACTIVATIONS, activation_name
 from .dispatch import Operator, run
 from .elementwise import widened
@@ -33,12 +34,12 @@ def _gate_operator(name: str, blocks: tuple[int, ...], function: Callable[..., S
 
     def prepare(operands: tuple[Tensor, ...], dim: int, *options: Any) -> Call:
         dtype, trace = checked_dtype(operands, dim), Trace(len(operands), common_device(operands))
-        symbols = [
-            Symbol.of(trace, Term(trace.graph.input(place, x.dtype, block), x.dtype, DIMENSIONED).to(dtype))
-            for place, x in enumerate(operands)
-            for block in range(blocks[place])
-        ]
-        with torch.enable_grad():
+        with symbolic_run():
+            symbols = [
+                Symbol.of(trace, Term(trace.graph.input(place, x.dtype, block), x.dtype, DIMENSIONED).to(dtype))
+                for place, x in enumerate(operands)
+                for block in range(blocks[place])
+            ]
             results: Any = function(*symbols, *options)
         return map_call(trace.graph.finish([{0: y.term.rounded} for y in results]), operands, blocks, dim)
 

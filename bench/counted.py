@@ -1,0 +1,71 @@
+"""What can be counted without a GPU: bytes, and the resources of the kernels as compiled for sm_90."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass, field
+from typing import Any
+
+from stridewise.explanation import planned_calls
+from stridewise.kernels.plan import Launch
+from stridewise.traffic import eager_bytes
+
+from .cases import CASES, make_inputs
+from .workers import Record
+
+_ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bsuf](\d+)\s")
+
+
+def resources(launch: Launch) -> dict[str, Any]:
+    """Registers, spilled bytes, and how many global accesses of each width in bytes the code has."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from stridewise.kernels.compiler import compile_launch
+
+    compiled = compile_launch(launch, GPUTarget("cuda", 90, 32))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(
+            re.findall(r"(\w+):(\d+)", subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+        )
+    widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in _ACCESS.findall(compiled.asm["ptx"])]
+    tiling, space = launch.tiling, launch.space
+    share = tiling.row_tile * tiling.column_tile // (32 * tiling.warps)
+    return {
+        "vectors": sum(share * space.ports[port].dtype.itemsize // 16 for port in space.large),  # that a thread moves
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]),
+        "accesses": {str(width): widths.count(width) for width in sorted(set(widths), reverse=True)},
+    }
+
+
+@dataclass
+class Count:
+    case: str
+    dtype: str
+    size: int
+    records: list[Record] = field(default_factory=list, repr=False)
+
+    def prepare(self) -> None:
+        case, inputs = CASES[self.case], make_inputs(self.case, self.dtype, self.size, "meta")
+        (call,) = planned_calls(case.ours, inputs, {})
+        for way, eager in zip(("forward", "backward"), eager_bytes(case.eager, inputs), strict=True):
+            plans = getattr(call, way)
+            self.records.append(
+                {
+                    "kind": "counted",
+                    "case": self.case,
+                    "dtype": self.dtype,
+                    "size": self.size,
+                    "direction": way,
+                    "bytes": sum(plan.bytes for plan in plans),
+                    "eager_bytes": eager,
+                    "kernels": [resources(launch) for plan in plans for launch in plan.launches],
+                }
+            )
+
+    def measure(self) -> list[Record]:
+        return self.records

@@ -1,0 +1,143 @@
+"""One case at one size: check every implementation against float64, then time it."""
+
+import contextlib
+import importlib.util
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import stridewise as sw
+from stridewise.explanation import planned_calls
+from stridewise.traffic import tensors_in
+
+from .cases import CASES, Function, make_inputs
+from .timing import Step, call_time, captured, kernel_time, peak_bytes
+from .workers import Record
+
+OURS = "stridewise"
+# On the norm of the error. Eager bf16 rounds every intermediate, and its gradients need this much.
+_TOLERANCES = {"bf16": 3e-2, "fp32": 1e-4}
+_CHECKED_BYTES = 1 << 25  # above this, float64 is too large to keep in every worker, and eager is the reference
+
+
+def compiled_afresh(function: Function) -> Function:
+    """With its own code object, so that Dynamo's recompile limit never turns this peer into eager."""
+
+    def call(*inputs: Tensor) -> Any:
+        return function(*inputs)
+
+    fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    return torch.compile(fresh, dynamic=False, fullgraph=True)
+
+
+def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
+    outputs = tensors_in(function(*inputs))
+    torch.manual_seed(1)
+    # Positive, so that a summed gradient does not cancel to nothing. Drawn in bf16 for every dtype to agree.
+    seeds = [torch.empty_like(y).copy_(torch.rand(y.shape, dtype=torch.bfloat16, device=y.device)) for y in outputs]
+    return {
+        "forward": lambda: function(*inputs),
+        "backward": lambda: torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True),
+    }
+
+
+def floor_bytes(function: Function, inputs: Sequence[Tensor]) -> dict[str, int]:
+    calls = planned_calls(function, inputs, {})
+    return {way: sum(p.floor_bytes for call in calls for p in getattr(call, way)) for way in ("forward", "backward")}
+
+
+@dataclass
+class Row:
+    case: str
+    dtype: str
+    size: int
+    device: str
+    peers: bool = True
+    functions: dict[str, Function] = field(default_factory=dict, repr=False)
+    errors: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def prepare(self) -> None:
+        case = CASES[self.case]
+        self.functions = {OURS: case.ours, "eager": case.eager}
+        if self.peers:
+            from torch._functorch import config
+
+            config.donated_buffer = False  # or a compiled backward could run only once
+            self.functions["torch.compile"] = compiled_afresh(case.eager)
+            if case.peer and (case.peer[0] != "Liger" or importlib.util.find_spec("liger_kernel")):
+                self.functions[case.peer[0]] = case.peer[1]
+            if case.group in ("dense", "broadcast", "strided") and importlib.util.find_spec("flag_gems"):
+                self.functions["FlagGems"] = case.eager
+        exact = [x.detach().double().requires_grad_() if self.size <= _CHECKED_BYTES else x for x in self._inputs()]
+        expected = _results(case.eager, exact)
+        for name, function in self.functions.items():
+            try:
+                with _context(name):
+                    results = _results(function, self._inputs())
+                gap = max(_gap(got, wanted) for got, wanted in zip(results, expected, strict=True))
+                del results
+                if not gap <= _TOLERANCES[self.dtype]:
+                    self.errors[name] = f"wrong result: relative error {gap:.2g}"
+            except Exception as error:
+                self.errors[name] = repr(error)[:200]
+
+    def measure(self) -> list[Record]:
+        inputs = self._inputs()
+        floors = floor_bytes(CASES[self.case].ours, inputs)
+        identity = {
+            "kind": "row",
+            "case": self.case,
+            "group": CASES[self.case].group,
+            "dtype": self.dtype,
+            "size": self.size,
+        }
+        identity["shapes"] = [list(x.shape) for x in inputs]
+        records = [{**identity, "implementation": name, "error": error} for name, error in self.errors.items()]
+        if self.device != "cuda":
+            return [*records, {**identity, "kind": "checked"}]
+        timed = {name: function for name, function in self.functions.items() if name not in self.errors}
+        for name, function in timed.items():
+            with _context(name):
+                both = steps(function, inputs)
+            for way, step in both.items():
+                records.append({**identity, "direction": way, "floor_bytes": floors[way], **self._timed(name, step)})
+        for way, floor in floors.items():
+            source = torch.empty(max(floor // 2, 1), dtype=torch.uint8, device="cuda").random_()
+            copy = self._timed("copy", lambda source=source, target=torch.empty_like(source): target.copy_(source))  # type: ignore[misc]  # noqa: B008
+            records.append({**identity, "direction": way, "floor_bytes": floor, **copy})
+        return records
+
+    def _inputs(self) -> list[Tensor]:
+        return make_inputs(self.case, self.dtype, self.size, self.device)
+
+    def _timed(self, name: str, step: Step) -> Record:
+        with _context(name):
+            peak = peak_bytes(step)
+            whole = call_time(step, calls=max(2, min(10, (1 << 31) // self.size)))
+            graph = captured(step)
+        return {"implementation": name, "kernel_us": kernel_time(graph), "call_us": whole, "peak_bytes": peak}
+
+
+def _context(name: str) -> Any:
+    if name == "FlagGems":
+        import flag_gems
+
+        ops = ["add", "mul", "true_divide", "maximum", "tanh", "tanh_backward", "neg", "sum", "sum_dim"]
+        return flag_gems.use_gems(include=ops)
+    return sw.backend("triton") if name == OURS else contextlib.nullcontext()
+
+
+def _results(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [y.detach() for step in steps(function, inputs).values() for y in tensors_in(step())]
+
+
+def _gap(got: Tensor, wanted: Tensor) -> float:
+    if got.shape != wanted.shape:
+        return float("inf")
+    norm = torch.linalg.vector_norm
+    wide = torch.promote_types(wanted.dtype, torch.float32)
+    return float(norm(got - wanted, dtype=wide) / norm(wanted, dtype=wide).clamp(min=1e-30))

@@ -1,0 +1,50 @@
+"""Measure a function on the GPU. Times are microseconds at the quantiles in `QUANTILES`."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+QUANTILES = (0.5, 0.2, 0.8)
+Step = Callable[[], Any]
+
+
+def captured(step: Step) -> torch.cuda.CUDAGraph:
+    """The current stream must not be the default one."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        step()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def kernel_time(graph: torch.cuda.CUDAGraph, milliseconds: int = 5) -> list[float]:
+    """Replaying a graph leaves out the host. `do_bench` flushes the L2 cache before each replay."""
+    from triton.testing import do_bench
+
+    return [1000 * ms for ms in do_bench(graph.replay, warmup=1, rep=milliseconds, quantiles=list(QUANTILES))]
+
+
+def call_time(step: Step, calls: int, rounds: int = 5) -> list[float]:
+    """Wall time a call, back to back: the host's or the GPU's, whichever is slower."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return [float(value) for value in np.quantile(times, QUANTILES)]
+
+
+def peak_bytes(step: Step) -> int:
+    """The most that a step has allocated at once, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before

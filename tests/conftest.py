@@ -1,0 +1,56 @@
+"""Tests force the Triton backend: on a GPU if there is one, else in Triton's interpreter.
+
+With TRITON_INTERPRET=0 and no GPU they need a Triton driver that runs compiled kernels on CPU tensors.
+"""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+import stridewise as sw
+from stridewise.autograd.execution import forget_all
+from stridewise.kernels import compiler
+
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def kernels():
+    torch.manual_seed(0)
+    with sw.backend("triton"):
+        yield
+
+
+@pytest.fixture(params=["triton", "eager"])
+def backend(request, kernels):
+    with sw.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The list of kernel launches made during the test."""
+    made, starter = [], compiler.starter
+
+    def recording_starter(launch, device):
+        start = starter(launch, device)
+        return lambda *arguments: (made.append(launch), start(*arguments))
+
+    monkeypatch.setattr(compiler, "starter", recording_starter)
+    forget_all()
+    yield made
+    forget_all()

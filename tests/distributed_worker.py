@@ -1,0 +1,83 @@
+"""One of two gloo ranks: `python -m tests.distributed_worker RANK FILE`."""
+
+import copy
+import sys
+
+import torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.testing import assert_close
+
+import stridewise as sw
+from bench.cases import lstm, modulate
+from stridewise.kernels import compiler
+
+
+def check_data_parallel(mesh):
+    model = torch.nn.Sequential(sw.nn.Linear(4, 6, activation="tanh"), sw.nn.GRUCell(6, 4))
+    ddp, fsdp = (
+        torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)),
+        fully_shard(copy.deepcopy(model), mesh=mesh),
+    )
+    batch = torch.randn(2, 3, 4)
+    with sw.backend("eager"):
+        model(batch.flatten(0, 1)).square().mean().backward()
+    for wrapped in (ddp, fsdp):
+        wrapped(batch[distributed.get_rank()]).square().mean().backward()
+    wanted = [p.grad for p in model.parameters()]
+    assert_close([p.grad for p in ddp.parameters()], wanted)
+    assert_close([p.grad.full_tensor() for p in fsdp.parameters()], wanted)
+
+
+def check_dtensors(mesh, bound):
+    def check(ours, theirs, placed, local):
+        plain = [torch.rand(shape).add(0.5).requires_grad_() for shape, _ in placed]
+        spread = [
+            distribute_tensor(x.detach(), mesh, [p]).requires_grad_() for x, (_, p) in zip(plain, placed, strict=True)
+        ]
+        before = len(bound)
+        result, wanted = ours(*spread), theirs(*plain)
+        assert (len(bound) > before) == local
+        assert_close(result.full_tensor(), wanted)
+        gradients = torch.autograd.grad(result.sin().sum(), spread)
+        assert_close([g.full_tensor() for g in gradients], list(torch.autograd.grad(wanted.sin().sum(), plain)))
+        return gradients
+
+    rows, whole = ((5, 8), Shard(0)), ((8,), Replicate())
+    assert check(sw.div, torch.div, [rows, whole], True)[1].placements == (Partial(),)
+    check(sw.mul, torch.mul, [((5, 8), Shard(1)), ((8,), Shard(0))], True)
+    check(sw.mul, torch.mul, [((5, 8), Shard(1)), whole], True)
+    check(sw.mul, torch.mul, [rows, ((5, 8), Shard(1))], False)
+    check(lambda x: sw.div(2, x), lambda x: 2 / x, [rows], True)
+    check(lambda x, w: sw.sub_(x.clone(), w), torch.sub, [rows, whole], True)
+    check(sw.fuse(modulate), modulate, [rows, whole, whole], True)
+    check(lambda x, c: sw.lstm_gates(x, c)[0], lambda x, c: lstm(x, c)[0], [rows, ((5, 2), Shard(0))], True)
+    check(sw.softmax, lambda x: x.softmax(-1), [rows], True)
+    check(sw.softmax, lambda x: x.softmax(-1), [((4, 8), Shard(1))], False)
+    for placement, local in ((Shard(0), True), (Shard(1), False)):
+        halves = lambda x: torch.cat([x[:, :4].tanh(), x[:, 4:]], 1)  # noqa: E731
+        check(lambda x: sw.activate_slices(x, {0: "tanh"}, chunks=2), halves, [((4, 8), placement)], local)
+
+
+def main(rank, path):
+    distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    mesh, started, starter = init_device_mesh("cpu", (2,)), [], compiler.starter
+
+    def counting_starter(launch, device):
+        start = starter(launch, device)
+        return lambda *arguments: (started.append(launch), start(*arguments))
+
+    compiler.starter = counting_starter
+    with sw.backend("triton"):
+        check_data_parallel(mesh)
+        assert started
+        check_dtensors(mesh, started)
+    distributed.barrier()
+    distributed.destroy_process_group()
+    print("rank passed")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+from stridewise.traffic import tensors_in
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INF, NAN = float("inf"), float("nan")
+
+
+def tensor(data, dtype=None, grad=False):
+    return torch.tensor(data, dtype=dtype, device=DEVICE, requires_grad=grad)
+
+
+def randn(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(shape, dtype=torch.float64).to(DEVICE, dtype).requires_grad_(grad)
+
+
+def positive(*shape, dtype=torch.float32, grad=False):
+    return (torch.rand(shape, dtype=torch.float64) + 0.5).to(DEVICE, dtype).requires_grad_(grad)
+
+
+def doubles(*shapes):
+    return [positive(*shape, dtype=torch.float64, grad=True) for shape in shapes]
+
+
+def assert_equal(got, wanted):
+    assert_close(got, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def bits(x):
+    return x.detach().cpu().contiguous().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
+def assert_same_bits(got, wanted):
+    """Equal, with the signs of zeros too. Any NaN matches any other."""
+    assert_equal(got, wanted)
+    assert_equal(bits(got.masked_fill(got.isnan(), 0)), bits(wanted.masked_fill(wanted.isnan(), 0)))
+
+
+def assert_rounded(got, exact, roundings=4):
+    """Within one rounding to `got`'s dtype, plus a few in the compute type at the scale of the largest value."""
+    compute = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
+    scale = float(exact.detach().nan_to_num(0, 0, 0).abs().max()) if exact.numel() else 0
+    own = torch.finfo(got.dtype)
+    assert_close(
+        got.double(), exact, rtol=own.eps, atol=roundings * compute * scale + own.tiny * own.eps, equal_nan=True
+    )
+
+
+def check_against_float64(ours, reference, inputs, roundings=16):
+    """Outputs, and the gradients of the inputs that require one. Returns both."""
+    exact = [
+        x.detach().double().requires_grad_(x.requires_grad) if torch.is_tensor(x) and x.is_floating_point() else x
+        for x in inputs
+    ]
+    outputs, wanted = tensors_in(ours(*inputs)), tensors_in(reference(*exact))
+    for got, value in zip(outputs, wanted, strict=True):
+        assert_rounded(got, value.double(), roundings)
+    seeds = [positive(*y.shape, dtype=y.dtype) for y in outputs]
+    leaves, exact_leaves = ([x for x in tensors_in(group) if x.requires_grad] for group in (inputs, exact))
+    gradients = torch.autograd.grad(outputs, leaves, seeds) if leaves else ()
+    exact_gradients = torch.autograd.grad(wanted, exact_leaves, [g.double() for g in seeds]) if leaves else ()
+    for got, value in zip(gradients, exact_gradients, strict=True):
+        assert_rounded(got, value, roundings)
+    return outputs, gradients
+
+
+def check_derivatives(function, inputs):
+    """First and second order, in reverse and forward mode, batched too."""
+    options = {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options)
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **options)
+
+
+def run_python(*arguments, fails=False, cwd=ROOT, **environment):
+    """The output of a fresh interpreter, whose kernels run on the GPU or else in Triton's interpreter."""
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": "0" if DEVICE == "cuda" else "1",
+        "PYTHONPATH": str(ROOT),
+        **environment,
+    }
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=500
+    )
+    assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr

@@ -1,0 +1,100 @@
+import json
+
+import pytest
+import torch
+
+from bench import gpu_check, plots, report, results, rows, sweep
+from bench.cases import CASES
+from stridewise.kernels import tuning
+
+from .helpers import DEVICE, ROOT, run_python
+
+
+@pytest.mark.no_kernels
+def test_without_a_gpu_it_checks_and_counts_but_reports_no_speed(tmp_path):
+    output = run_python(
+        "-m", "bench", "--filter", "bias", "--dtypes", "bf16", "--out", str(tmp_path), CUDA_VISIBLE_DEVICES=""
+    )
+    data = results.load(tmp_path / "results.json")
+    assert "nothing was timed" in output and (tmp_path / "bytes.png").exists()
+    assert [record["kind"] for record in data["records"]] == ["checked", "counted", "counted"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_passes_its_check(name):
+    row = rows.Row(name, "bf16", 4096, DEVICE, peers=False)
+    row.prepare()
+    assert not row.errors
+
+
+def test_a_wrong_result_is_reported_and_not_timed(monkeypatch):
+    monkeypatch.setitem(CASES, "tanh", CASES["tanh"]._replace(ours=torch.erf))
+    row = rows.Row("tanh", "fp32", 4096, DEVICE, peers=False)
+    row.prepare()
+    assert list(row.errors) == ["stridewise"] and "wrong result" in row.errors["stridewise"]
+
+
+@pytest.mark.no_kernels
+def test_the_committed_results_open_and_give_the_committed_report(tmp_path):
+    data = results.load(ROOT / "bench/results/h100/results.json")
+    assert report.markdown(data) == (ROOT / "bench/results/h100/report.md").read_text()
+    plots.draw(data, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bandwidth.png", "sizes.png"]
+    (tmp_path / "new.json").write_text(json.dumps({**data, "format_version": 99}))
+    with pytest.raises(ValueError, match="version 99"):
+        results.load(tmp_path / "new.json")
+
+
+@pytest.mark.no_kernels
+def test_a_loss_is_listed_and_a_tie_is_not():
+    def timed(case, name, time):
+        times = [time, time * 0.99, time * 1.01]
+        identity = {
+            "kind": "row",
+            "case": case,
+            "group": "dense",
+            "dtype": "bf16",
+            "size": 1 << 30,
+            "direction": "forward",
+        }
+        return {**identity, "implementation": name, "kernel_us": times, "call_us": times, "peak_bytes": 1}
+
+    records = [
+        timed(case, name, ours if name == "stridewise" else 100)
+        for case, ours in (("slow", 125), ("level", 102))
+        for name in ("stridewise", "eager", "copy")
+    ]
+    text = report.markdown({"gpu": "a GPU", "date": "", "versions": {}, "records": records})
+    assert (
+        "| slow | bf16 | 1 GB | forward | eager | 0.80 |" in text
+        and "| slow | bf16 | 1 GB | forward | 0.9 of copy | 0.80 |" in text
+    )
+    assert "| 0 / 1 / 1 |" in text
+
+
+@pytest.mark.parametrize("kind", sweep.SWEEPS)
+def test_the_sweep_tries_its_settings_and_restores_the_table(launches, kind):
+    values, cases = sweep.SWEEPS[kind]
+    before, setting = dict(tuning.TABLE), tuning.Tuning(*(options[-1] for options in values))
+    sweep.Trial(kind, *cases[0], "bf16", 1 << 18, DEVICE, [setting]).prepare()
+    assert any(launch.tiling.kind == kind and launch.tiling.warps >= setting.warps for launch in launches)
+    assert before == tuning.TABLE
+
+
+@pytest.mark.no_kernels
+def test_the_sweep_fits_the_fastest_setting_and_the_crossing():
+    records = [
+        {"kind": "map", "setting": [warps, 1, 64, 0], "us": us} for warps, us in ((2, 9), (2, 30), (8, 12), (8, 14))
+    ]
+    records += [{"kind": "crossing", "bytes": size, "gain": gain} for size, gain in ((16, 0.5), (32, 0.9), (64, 1.4))]
+    current = json.loads(tuning.TABLE_FILE.read_text())
+    fitted = json.loads(sweep.table_text(sweep.fit(records, current)))
+    assert (fitted["tiles"]["map"]["warps"], fitted["accelerate_min_bytes"]) == (8, 64)
+    assert fitted["tiles"]["finish"] == current["tiles"]["finish"]
+
+
+@pytest.mark.no_kernels
+def test_the_gpu_check_logs_failures_and_time_outs(tmp_path):
+    assert gpu_check.run_logged(["-c", "print('why'); exit(1)"], tmp_path / "log", 60).startswith("failed")
+    assert (tmp_path / "log").read_text() == "why\n"
+    assert gpu_check.run_logged(["-c", "import time; time.sleep(60)"], tmp_path / "log", 0.2).startswith("ran out")

@@ -1,0 +1,262 @@
+import dataclasses
+import math
+import pickle
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import stridewise as sw
+from bench.cases import dynamic_tanh, modulate
+from stridewise.formula.tracing import MAX_OPERATIONS
+
+from .helpers import (
+    DEVICE,
+    INF,
+    NAN,
+    assert_equal,
+    check_against_float64,
+    check_derivatives,
+    doubles,
+    positive,
+    randn,
+    tensor,
+)
+from .test_autograd import saved_by
+
+UNARY = "neg abs sign reciprocal square sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu".split()  # noqa: SIM905
+EXPRESSIONS = {
+    "operators": lambda x, y: (-x + 2 * y - x / y) * (1 - x) + 3 / y + x**2 + 2**y + x**y + abs(x - 1) + x % y + 5 % y,
+    "comparisons": lambda x, y: x * (x > y) + y * ((x <= 1) & ~(y == 1) | (x != y) ^ (x >= y)) + (1 < x),  # noqa: SIM300
+    "functions": lambda x, y: torch.add(x, y, alpha=2) * torch.rsub(x, y) + torch.atan2(x, other=y) + torch.fmod(x, y),
+    "extrema": lambda x, y: torch.maximum(x, y) + torch.min(x, y) * x.fmax(y) - torch.fmin(y, x),
+    "rounding": lambda x, y: x * torch.div(3 * x, y, rounding_mode="floor") + y * x.div(y, rounding_mode="trunc"),
+    "ours": lambda x, y: sw.div(sw.sigmoid(x), sw.add(y, 1, alpha=2)) + sw.pow(sw.tanh(x), 2) + sw.rsub(x, y),
+    "functional": lambda x, y: (
+        F.silu(x) + F.gelu(y - 1) + F.gelu(x - 1, approximate="tanh") + F.relu(x - 1) + F.tanh(y)
+    ),
+    "softplus": lambda x, y: F.softplus(x) + F.softplus(y, beta=3, threshold=2) + F.softplus(1000 * x),
+    "clamp": lambda x, y: x.clamp(0.8, 1.2) + torch.clamp(x, min=y) + x.clamp(max=y) + x.clip(y - 0.2, 2 - y),
+    "where": lambda x, y: torch.where(x > y, x, 0.5) + x.where(y > 1, y) + torch.lerp(x, y, 0.3) + x.lerp(y, y - 0.5),
+    "detach": lambda x, y: x.detach() * y + x,
+    "in place": lambda x, y: F.relu((x - y).mul_(y).add_(0.1), inplace=True) + torch.ones_like(x),
+    "outputs": lambda x, y: {"product": x * y, "pair": (x + y, y.exp())},
+}
+SCALE = 2.0
+
+
+@sw.fuse
+def scaled(x, factor=3, *, shift=0.0):
+    return x * factor * SCALE + shift
+
+
+def counting(function):
+    calls = []
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return function(*args, **kwargs)
+
+    return sw.fuse(counted), calls
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_expressions(backend, name):
+    check_against_float64(sw.fuse(EXPRESSIONS[name]), EXPRESSIONS[name], doubles((5, 6), (6,)), roundings=64)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_unary_functions_on_special_values(backend, dtype):
+    def everything(*xs):
+        return [getattr(torch, name)(x) for name, x in zip(UNARY, xs, strict=True)]
+
+    values = [0.0, -0.0, 0.3, -0.7, 1, -1, 2.5, 30, -30, INF, -INF, NAN]
+    xs = [tensor(values, dtype, grad=True) for _ in UNARY]
+    ours, theirs = sw.fuse(everything)(*xs), everything(*xs)
+    assert_close(ours, theirs, equal_nan=True)
+    assert_close(*(torch.autograd.grad(sum(ys).sum(), xs) for ys in (ours, theirs)), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["operators", "functional", "softplus", "clamp", "where", "extrema"])
+def test_gradcheck(name):
+    check_derivatives(sw.fuse(EXPRESSIONS[name]), doubles((2, 3), (3,)))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (modulate, [(3, 100, 128), (3, 1, 128), (3, 1, 128)]),
+        (dynamic_tanh, [(300, 128), (128,), (128,), (1,)]),
+        (dynamic_tanh, [(301, 127), (127,), (127,), ()]),
+        (dynamic_tanh, [(6, 50, 128), (6, 1, 1), (50, 1), (128,)]),
+        (modulate, [(4, 5, 1), (4, 1, 6), (5, 6)]),
+    ],
+)
+def test_all_gradients_come_from_one_pass(launches, function, shapes):
+    inputs = [positive(*shape, grad=True) for shape in shapes]
+    (result,), _ = check_against_float64(sw.fuse(function), function, inputs)
+    assert sum(launch.tiling.kind != "finish" for launch in launches) == 2
+    assert {id(x) for x in saved_by(sw.fuse(function), *inputs)} <= {id(x) for x in inputs}
+
+
+def test_outputs_have_the_plain_functions_shapes_dtypes_and_grad(backend):
+    def mixed(x, n, s):
+        return (
+            x * s,
+            x > 0.1,
+            n // 2 + 1,
+            n / 2,
+            x.float() * n,
+            (x * 9).to(torch.int32),
+            s * 2,
+            x.double().half(),
+            x.detach() + 1,
+        )
+
+    inputs = positive(3, 4, dtype=torch.bfloat16, grad=True), tensor([1, -3, 5, 8]), positive(dtype=torch.float64)
+    ours, theirs = sw.fuse(mixed)(*inputs), mixed(*inputs)
+    assert_close(ours, theirs)
+    assert [y.requires_grad for y in ours] == [y.requires_grad for y in theirs]
+
+
+def test_a_cast_rounds_and_other_steps_do_not(backend):
+    x = tensor([1.0], torch.bfloat16)
+    assert sw.fuse(lambda x: (x + 2**-10) - x)(x).item() == 2**-10
+    assert sw.fuse(lambda x: (x + 2**-10).bfloat16() - x)(x.float()).item() == 0
+    assert sw.fuse(lambda x: x == 0.1)(tensor([0.1], torch.bfloat16)).item()
+
+
+def test_keywords_defaults_nesting_methods_and_pickling(launches):
+    class Layer:
+        gain = 5
+
+        @sw.fuse
+        def forward(self, x):
+            return scaled(x, shift=x) * self.gain
+
+    x = tensor([1.0])
+    assert Layer().forward(x).item() == 35 and len(launches) == 1
+    assert [scaled(x).item(), scaled(x, 4).item(), scaled(shift=1, x=x).item(), scaled(x, np.float32(0.5)).item()] == [
+        6,
+        8,
+        7,
+        1,
+    ]
+    assert pickle.loads(pickle.dumps(scaled)) is scaled
+
+
+def test_new_sizes_and_numbers_do_not_retrace(launches):
+    def step(x, y, beta, count):
+        return torch.add(x, y, alpha=1 - beta**count).clamp(min=-beta) + F.softplus(y, beta=beta) / count
+
+    fused, calls = counting(step)
+    for size, beta, count in [(4, 0.9, 1), (8, 0.5, 2), (12, 1.0, 16)]:
+        x, y = randn(size), randn(size)
+        assert_close(fused(x, y, beta, count), step(x, y, beta, count))
+    assert len(calls) == len({launch.formula for launch in launches}) == 1
+
+
+def test_numbers_that_steer_the_function_are_guarded():
+    def steered(x, n, mode):
+        y = x / math.sqrt(n) if mode == "root" and isinstance(n, int) else x * 2**-n
+        return y + 1 if n > 2 else y
+
+    fused, x = sw.fuse(steered), tensor([6])
+    for n, mode in [(4, "root"), (9, "root"), (4, "root"), (4.0, "root"), (1, None), (3, None), (-1, None)]:
+        assert_close(fused(x, n, mode), steered(x, n, mode))
+
+
+def test_changed_globals_and_captured_values_are_seen(monkeypatch):
+    @dataclasses.dataclass
+    class Config:
+        gain: float
+
+        @property
+        def doubled(self):
+            return 2 * self.gain
+
+    config, table, array, weight, offset = Config(1.0), {"a": [1.0]}, np.ones(1), tensor(1.0), 0
+    module = torch.nn.Identity()
+    module.gain = 1.0
+    functions = [
+        lambda x: scaled(x) + 1,
+        lambda x: x * config.doubled,
+        lambda x: x * getattr(config, "extra", 1),
+        lambda x: x * table["a"][0],
+        lambda x: x * array[0],
+        lambda x: x * weight.item(),
+        lambda x: x * module.gain,
+        lambda x: x + offset,
+    ]
+    fused, x = [sw.fuse(function) for function in functions], tensor([1.0])
+    assert [f(x).item() for f in fused] == [7, 2, 1, 1, 1, 1, 1, 1]
+    for value in (3.0, 4.0):
+        monkeypatch.setitem(globals(), "SCALE", value)
+        config.gain = config.extra = table["a"][0] = array[0] = module.gain = offset = value
+        weight.fill_(value)
+        assert [f(x).item() for f in fused] == [3 * value + 1, 2 * value, *[value] * 5, 1 + value]
+    noisy = sw.fuse(lambda x: x * random.random())
+    assert noisy(x).item() != noisy(x).item()
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+WEIGHT = torch.ones(3, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x - x.mean(), "`mean`"),
+        (lambda x: torch.max(x, 0), "reduction `max`"),
+        (lambda x: x[0], "indexing"),
+        (lambda x: x if x > 0 else -x, "`if` on a tensor"),
+        (lambda x: x * WEIGHT, "captured tensor"),
+        (lambda x: WEIGHT / x, "captured tensor"),
+        (lambda x: x @ x, "matmul"),
+        (lambda x: x / x.shape[0], "`shape`"),
+        (lambda x: x * x.item(), "`item`"),
+        (lambda x: x.add_(1), "in-place"),
+        (lambda x: sw.softmax(x), "cannot fuse"),
+        (lambda x: F.dropout(x), "`dropout`"),
+        (lambda x: Custom.apply(x), "autograd.Function"),
+    ],
+)
+def test_what_cannot_be_fused_is_named_with_its_line(backend, function, message):
+    with pytest.raises(NotImplementedError, match=re.escape(message)) as caught:
+        sw.fuse(function)(randn(3))
+    assert __file__ in str(caught.value)
+    assert message == "autograd.Function" or f"line {function.__code__.co_firstlineno}" in str(caught.value)
+
+
+def test_shared_subexpressions_stay_shared_up_to_the_size_limit(launches):
+    def doubling(x, times):
+        for _ in range(times):
+            x = (x + x) * 0.5
+        return x
+
+    x = randn(3, grad=True)
+    sw.fuse(doubling)(x, 60).sum().backward()
+    assert_equal(x.grad, torch.ones_like(x))
+    assert len(launches[1].formula.steps) < 60 * 4
+    with sw.backend("eager"):
+        assert_equal(torch.autograd.grad(sw.fuse(doubling)(x, MAX_OPERATIONS // 2).sum(), x)[0], x.grad)
+    with pytest.raises(NotImplementedError, match=f"more than {MAX_OPERATIONS} operations"):
+        sw.fuse(doubling)(x, MAX_OPERATIONS)
+
+
+def test_users_names_and_strings_reach_no_generated_code(launches):
+    def function(tl, values, secret):
+        return tl * values if secret else tl
+
+    function.__name__ = "secret():\n"
+    assert sw.fuse(function)(tensor([2.0]), 3, "secret").item() == 6
+    assert "secret" not in repr(launches[0].formula)

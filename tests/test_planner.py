@@ -1,0 +1,74 @@
+"""Plans at full size, which need no kernel to run."""
+
+import pytest
+import torch
+
+import stridewise as sw
+from stridewise.explanation import planned_calls
+
+pytestmark = pytest.mark.no_kernels
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((50000, 768), (768,)),
+        ((4099, 1003), (1003,)),
+        ((3001, 1004), (1004,)),
+        ((1000003, 5), (5,)),
+        ((500000, 24), (24,)),
+        ((4, 1 << 20), (1 << 20,)),
+        ((4, 1 << 20), (4, 1)),
+        ((200000, 16), (200000, 1)),
+        ((32, 96, 28, 28), (96, 1, 1)),
+        ((128, 256, 13, 13), (256, 1, 1)),
+        ((16, 197, 768), (16, 1, 768)),
+        ((16, 256, 1001), (16, 1, 1001)),
+        ((8, 12, 384, 384), (1, 12, 1, 1)),
+        ((8, 12, 384, 384), (8, 1, 384, 384)),
+        ((16, 16, 32, 16, 64), (16, 1, 16, 1)),
+        ((3001, 1001), ()),
+        ((4096, 1), (2000,)),
+    ],
+)
+def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(shapes, dtype):
+    (call,) = planned_calls(sw.mul, [meta(*shape, dtype=dtype) for shape in shapes], {})
+    for plan in (*call.forward, *call.backward):
+        assert plan.launches[0].access_bytes == 16
+        assert plan.launches[0].tiling.programs >= 132
+        assert plan.bytes <= 1.05 * plan.floor_bytes + (1 << 20)
+    assert len(call.forward[0].launches) == 1
+
+
+def test_explain_names_the_backend_shape_kernels_width_and_bytes():
+    with sw.backend("auto"):
+        explanation = sw.explain(
+            sw.div, torch.empty(4, 512, 1000, dtype=torch.bfloat16), other=torch.empty(1000, dtype=torch.bfloat16)
+        )
+    for fact in ("backend: eager", "not on a GPU", "merged shape (2048, 1000)", "kernel sum_across", "16-byte"):
+        assert fact in str(explanation)
+    assert explanation.forward_bytes == 2 * (2 * 2048 * 1000 + 1000)
+    assert 3 <= explanation.backward_bytes / (2 * 2048 * 1000) < 3.2
+
+
+def test_explain_sees_alignment_and_writes_nothing():
+    x = torch.ones(4097)[1:]
+    assert "4-byte" in str(sw.explain(sw.mul_, x, 3))
+    assert (x == 1).all() and x._version == 0
+
+
+def test_explain_covers_each_call_of_a_module_and_says_why_a_call_falls_back():
+    model = torch.nn.Sequential(sw.nn.Linear(8, 64, activation="tanh"), sw.nn.SliceActivation({0: "relu"}, chunks=2))
+    text = str(sw.explain(lambda x: sw.softmax(sw.fuse(lambda y: y * y)(model(x))), torch.ones(4, 8)))
+    assert [line.split()[0] for line in text.splitlines() if line[0] != " "] == [
+        "linear",
+        "activate_slices",
+        "fuse",
+        "softmax",
+    ]
+    assert "no kernel takes torch.complex64" in str(sw.explain(sw.mul, torch.ones(2, dtype=torch.complex64), 2))

@@ -1,0 +1,90 @@
+"""The package, the docs, the examples and the benchmark as a user meets them."""
+
+import ast
+import doctest
+import importlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import stridewise as sw
+
+from .helpers import DEVICE, ROOT, run_python
+
+PUBLIC = {name: getattr(module, name) for module in (sw, sw.nn) for name in module.__all__ if name != "nn"}
+LAYERS = [
+    "torch_internals",
+    "backends",
+    "formula",
+    "kernels",
+    "autograd",
+    "ops",
+    "fusion",
+    "nn",
+    "traffic",
+    "explanation",
+    "acceleration_report",
+    "acceleration",
+]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring_examples(name):
+    test = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {"sw": sw, "torch": torch}, name, None, None)
+    with sw.backend("auto" if DEVICE == "cuda" else "triton"):
+        result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert result.attempted and not result.failed
+    assert re.search(rf"\b{name}\b", (ROOT / "docs/api.md").read_text())
+
+
+@pytest.mark.parametrize(
+    "path",
+    [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()],
+    ids=lambda p: p.name,
+)
+def test_snippets_in_the_docs(path):
+    namespace = {}
+    with torch.device(DEVICE):
+        for snippet in re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL):
+            exec(snippet, namespace)
+    assert "sw" in namespace
+
+
+@pytest.mark.parametrize("name", ["peephole_lstm", "force_field", "dense_classifier"])
+def test_examples(launches, name):
+    importlib.import_module(f"examples.{name}").main(DEVICE)
+    assert launches
+
+
+@pytest.mark.no_kernels
+def test_the_demonstration_runs_without_triton_and_the_import_touches_no_gpu(tmp_path):
+    code = (
+        "import sys; sys.modules['triton'] = None; import torch, stridewise; assert not torch.cuda.is_initialized();"
+        "from stridewise.__main__ import main; sys.exit(main())"
+    )
+    output = run_python("-c", code, cwd=tmp_path)
+    assert "backend: eager" in output and "matches eager PyTorch" in output
+
+
+@pytest.mark.no_kernels
+def test_ddp_fsdp_and_dtensor_on_two_ranks(tmp_path):
+    def rank(number):
+        environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        return run_python("-m", "tests.distributed_worker", str(number), str(tmp_path / "store"), **environment)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all("rank passed" in output for output in pool.map(rank, range(2)))
+
+
+@pytest.mark.no_kernels
+def test_imports_point_one_way_and_only_kernels_import_triton():
+    for path in (ROOT / "stridewise").rglob("*.py"):
+        parts = path.relative_to(ROOT / "stridewise").with_suffix("").parts
+        if parts[0] not in LAYERS:
+            continue
+        assert parts[0] == "kernels" or not re.search(r"^\s*(import|from) triton", path.read_text(), re.MULTILINE)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                assert LAYERS.index((node.module or node.names[0].name).split(".")[0]) <= LAYERS.index(parts[0]), path

@@ -1,0 +1,212 @@
+"""Every way that PyTorch runs a function, on one call of each kind, beside its plain twin."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+import torch._dynamo.testing
+from torch import func
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import stridewise as sw
+from bench.cases import lstm, modulate
+from stridewise.autograd.execution import forget_all
+
+from .helpers import DEVICE, assert_equal, doubles, positive, randn
+
+fused_modulate = sw.fuse(modulate)
+TWINS = {
+    "binary": (lambda x, w: sw.div(sw.tanh(x), sw.add(w, 1, alpha=2)), lambda x, w: x.tanh() / (w + 2)),
+    "in place": (lambda x, w: sw.sigmoid_(sw.mul_(x * w, w)), lambda x, w: (x * w * w).sigmoid()),
+    "slices": (
+        lambda x, w: sw.activate_slices(x * w, {0: "tanh"}, chunks=2),
+        lambda x, w: torch.cat([(x * w)[..., :2].tanh(), (x * w)[..., 2:]], -1),
+    ),
+    "gates": (lambda x, w: sw.lstm_gates(x, w[:1])[0], lambda x, w: lstm(x, w[:1])[0]),
+    "fuse": (lambda x, w: fused_modulate(x, w, 0.5) ** 2, lambda x, w: modulate(x, w, 0.5) ** 2),
+    "softmax": (lambda x, w: sw.softmax(x, scale=2.0, mask=w), lambda x, w: (2 * x + w).softmax(-1)),
+    "linear": (lambda x, w: sw.linear(x, x, w[:1], "tanh"), lambda x, w: (x @ x.T + w[:1]).tanh()),
+}
+each_twin = pytest.mark.parametrize(("ours", "theirs"), TWINS.values(), ids=TWINS)
+
+
+def loss(function):
+    return lambda *inputs: function(*inputs).sin().sum()
+
+
+def value_and_gradients(function, inputs):
+    result = function(*inputs)
+    return result, torch.autograd.grad(result.sin().sum(), inputs)
+
+
+TRANSFORMS = {
+    "vmap": lambda f, x, w: func.vmap(f, (2, None))(torch.stack([x, 2 * x], 2), w),
+    "vmap of the small operand": lambda f, x, w: func.vmap(f, (None, 0))(x, torch.stack([w, 2 * w])),
+    "per-sample gradients": lambda f, x, w: func.vmap(func.grad(loss(f), 1), (0, None))(torch.stack([x, 2 * x]), w),
+    "jacrev": lambda f, x, w: func.jacrev(f, (0, 1))(x, w),
+    "jacfwd": lambda f, x, w: func.jacfwd(f, (0, 1))(x, w),
+    "hessian": lambda f, x, w: func.hessian(loss(f), 1)(x, w),
+    "jacfwd twice": lambda f, x, w: func.jacfwd(func.jacfwd(f, 1), 1)(x, w),
+    "jacrev of jacfwd": lambda f, x, w: func.jacrev(func.jacfwd(f, 1), 1)(x, w),
+    "vjp": lambda f, x, w: func.vjp(loss(f), x, w)[1](x[0, 0]),
+    "linearize": lambda f, x, w: func.linearize(f, x.detach(), w.detach())[1](x, w),
+    "functionalize": lambda f, x, w: func.functionalize(f)(x, w),
+    "make_fx": lambda f, x, w: make_fx(lambda x, w: value_and_gradients(f, (x, w)))(x, w)(x * 2, w),
+    "vectorized jacobian": lambda f, x, w: torch.autograd.functional.jacobian(f, (x, w), vectorize=True),
+}
+
+
+@each_twin
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms(launches, transform, ours, theirs):
+    inputs = doubles((3, 4), (4,))
+    assert_close(TRANSFORMS[transform](ours, *inputs), TRANSFORMS[transform](theirs, *inputs))
+    assert launches or transform in ("functionalize", "make_fx")
+
+
+@each_twin
+@pytest.mark.no_kernels
+def test_compile_has_no_break_and_takes_dynamic_shapes(ours, theirs):
+    torch._dynamo.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
+    for rows in (3, 5):
+        inputs = doubles((rows, 4), (4,))
+        assert_close(value_and_gradients(compiled, inputs), value_and_gradients(theirs, inputs))
+    assert counter.frame_count == 1
+
+
+@each_twin
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.no_kernels
+def test_export(ours, theirs, strict):
+    class Model(torch.nn.Module):
+        def forward(self, x, w):
+            return ours(x, w)
+
+    shapes = ({0: torch.export.Dim.DYNAMIC}, None)
+    program = torch.export.export(Model(), (positive(3, 4), positive(4)), dynamic_shapes=shapes, strict=strict)
+    inputs = positive(5, 4), positive(4)
+    assert_close(program.module()(*inputs), theirs(*inputs))
+
+
+def test_only_division_is_opaque_to_inductor_and_it_stays_exact():
+    def function(x, w):
+        with sw.backend("triton"):
+            return sw.div(sw.maximum(sw.mul(x, w), 0.5), 100)
+
+    x, w = torch.arange(1.0, 200, device=DEVICE, requires_grad=True), torch.ones(1, device=DEVICE)
+    counter = torch._dynamo.testing.CompileCounterWithBackend("inductor")
+    result = torch.compile(function, backend=counter, fullgraph=True)(x, w)
+    assert_equal(result, (x.double() / 100).float())
+    assert_close(torch.autograd.grad(result.sum(), x)[0], torch.full_like(x, 0.01))
+    assert [str(n.target) for n in counter.graphs[0].graph.nodes if "stridewise" in str(n.target)] == [
+        "stridewise.div.default"
+    ]
+
+
+def test_transforms_and_backward_inside_a_compiled_function():
+    ours, theirs = TWINS["binary"]
+    inputs = doubles((3, 4), (4,))
+    compiled = torch.compile(func.grad(loss(ours)), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(*inputs), func.grad(loss(theirs))(*inputs))
+    total = loss(ours)(*inputs)
+    torch.compile(lambda: total.backward(), backend="eager")()
+    assert_close(inputs[0].grad, func.grad(loss(theirs))(*inputs))
+
+
+@each_twin
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_on_another_backend(ours, theirs, reentrant):
+    inputs = doubles((4, 4), (4,))
+    result = checkpoint(ours, *inputs, use_reentrant=reentrant)
+    with sw.backend("eager"):
+        result.sin().sum().backward()
+    assert_close(tuple(x.grad for x in inputs), value_and_gradients(theirs, inputs)[1])
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+CONTEXTS = {
+    "autocast": lambda: torch.autocast(DEVICE, torch.bfloat16),
+    "saved-tensor hooks": lambda: torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.detach().cpu().numpy().copy(), lambda x: torch.from_numpy(x).to(DEVICE)
+    ),
+    "deterministic": deterministic,
+    "default device": lambda: torch.device("meta"),
+}
+
+
+@each_twin
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_contexts(launches, context, ours, theirs):
+    inputs = [torch.nn.Parameter(x) for x in doubles((3, 4), (4,))]
+    with CONTEXTS[context]():
+        found = value_and_gradients(ours, inputs)
+    assert_close(found, value_and_gradients(theirs, inputs))
+    assert len(launches) >= 2 and type(found[0]) is torch.Tensor
+
+
+@each_twin
+def test_inference_mode_and_tensors_without_data(ours, theirs):
+    x, w = doubles((3, 4), (4,))
+    wanted = theirs(x, w)
+    with torch.inference_mode():
+        assert_close(ours(x.clone(), w), wanted)
+    with FakeTensorMode() as mode:
+        fake = value_and_gradients(ours, [mode.from_tensor(x), mode.from_tensor(w)])
+    meta = value_and_gradients(ours, [x.to("meta"), w.to("meta")])
+    for result, gradients in (fake, meta):
+        assert (result.shape, result.dtype, gradients[1].shape) == (wanted.shape, wanted.dtype, w.shape)
+
+
+@each_twin
+def test_subclasses_keep_their_type_and_overriding_ones_see_torch_calls(launches, ours, theirs):
+    class Tagged(torch.Tensor):
+        pass
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x, w = doubles((3, 4), (4,))
+    for kind in (Tagged, Logged):
+        launches.clear()
+        result = ours(x.as_subclass(kind), w.as_subclass(kind))
+        assert type(result) is kind and bool(launches) == (kind is Tagged)
+        assert_close(
+            torch.autograd.grad(result.sin().sum(), (x, w)),
+            value_and_gradients(theirs, (x, w))[1],
+            allow_subclasses=True,
+        )
+
+
+def test_threads_with_cold_caches():
+    x, w = randn(7, 33, grad=True), randn(33, grad=True)
+    barrier, found = threading.Barrier(4), []
+    function = sw.fuse(lambda x, w: x * w - 0.125)
+
+    def work():
+        barrier.wait()
+        with sw.backend("triton"):
+            found.append(value_and_gradients(lambda x, w: sw.fmax(function(x, w), w), (x, w)))
+
+    forget_all()
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_close(found, [value_and_gradients(lambda x, w: torch.fmax(x * w - 0.125, w), (x, w))] * 4)
