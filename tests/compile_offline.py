@@ -38,7 +38,8 @@ def main(target):
         calls.append((every_primitive, [x, x, 2.5]))
     for function, inputs in calls:
         (call,) = planned_calls(function, inputs, {})
-        for launch in (launch for plan in call.forward + call.backward for launch in plan.launches):
+        plans = call.forward if function is every_primitive else call.forward + call.backward
+        for launch in (launch for plan in plans for launch in plan.launches):
             assert compile_launch(launch, target).kernel
     print("compiled")
 

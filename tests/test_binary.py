@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -195,7 +196,7 @@ def test_default_dtype_is_read_at_every_call():
 @pytest.mark.parametrize("name", ["add", "sub", "rsub"])
 def test_alpha(backend, name):
     for alpha in (2, -0.3, np.float32(0.5)):
-        ours, theirs = (lambda a, b, f=getattr(m, name), alpha=alpha: f(a, b, alpha=alpha) for m in (sw, torch))
+        ours, theirs = (partial(getattr(m, name), alpha=alpha) for m in (sw, torch))
         check_against_float64(ours, theirs, doubles((3, 4), (4,)))
     assert_equal(getattr(sw, name)(tensor([5]), 2, alpha=3), getattr(torch, name)(tensor([5]), 2, alpha=3))
 

@@ -23,6 +23,10 @@ SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40
 
 
+def detached(value):
+    return value.detach().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+
+
 def on_cpu(value, widen=False):
     if not torch.is_tensor(value):
         return value
@@ -32,7 +36,7 @@ def on_cpu(value, widen=False):
 
 
 def check_sample(op, sample):
-    ours, args = getattr(sw, NAMES[op.name]), (sample.input, *sample.args)
+    ours, args = getattr(sw, NAMES[op.name]), [detached(x) for x in (sample.input, *sample.args)]
     try:
         native = op(*args, **sample.kwargs)
         # Halves are compared with PyTorch's fp32 result, rounded once.

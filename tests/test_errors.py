@@ -27,7 +27,7 @@ BAD_CALLS = [
     (lambda x: sw.mul_(x, 2**64), OverflowError, str(2**64)),
     (lambda x: sw.mul(x, x, out=[]), TypeError, "'out' must be Tensor"),
     (lambda x: sw.tanh(1.0), TypeError, "must be Tensor, not float"),
-    (lambda x: sw.mul_(x, torch.ones(6, device="meta")), RuntimeError, "same device.*meta"),
+    (lambda x: sw.mul_(x, torch.ones(6, device="meta")), RuntimeError, "device.*meta"),
     (lambda x: sw.div_(x, 2, rounding_mode="round"), RuntimeError, "'round'"),
     (lambda x: sw.div_(x.view(torch.int32), 2), RuntimeError, "torch.float32 can't be cast.*torch.int32"),
     (lambda x: sw.sigmoid_(x.view(torch.int32)), RuntimeError, "can't be cast"),

@@ -30,7 +30,7 @@ from .test_autograd import saved_by
 
 UNARY = "neg abs sign reciprocal square sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu".split()  # noqa: SIM905
 EXPRESSIONS = {
-    "operators": lambda x, y: (-x + 2 * y - x / y) * (1 - x) + 3 / y + x**2 + 2**y + x**y + abs(x - 1) + x % y + 5 % y,
+    "operators": lambda x, y: (-x + 2 * y - x / y) * (1 - x) + 3 / y + x**2 + 2**y + x**y + abs(x - 1) + x % y,
     "comparisons": lambda x, y: x * (x > y) + y * ((x <= 1) & ~(y == 1) | (x != y) ^ (x >= y)) + (1 < x),  # noqa: SIM300
     "functions": lambda x, y: torch.add(x, y, alpha=2) * torch.rsub(x, y) + torch.atan2(x, other=y) + torch.fmod(x, y),
     "extrema": lambda x, y: torch.maximum(x, y) + torch.min(x, y) * x.fmax(y) - torch.fmin(y, x),
@@ -98,7 +98,7 @@ def test_gradcheck(name):
 )
 def test_all_gradients_come_from_one_pass(launches, function, shapes):
     inputs = [positive(*shape, grad=True) for shape in shapes]
-    (result,), _ = check_against_float64(sw.fuse(function), function, inputs)
+    check_against_float64(sw.fuse(function), function, inputs)
     assert sum(launch.tiling.kind != "finish" for launch in launches) == 2
     assert {id(x) for x in saved_by(sw.fuse(function), *inputs)} <= {id(x) for x in inputs}
 

@@ -63,6 +63,8 @@ TRANSFORMS = {
 @each_twin
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms(launches, transform, ours, theirs):
+    if transform == "jacfwd twice" and ours is TWINS["in place"][0]:
+        pytest.skip("PyTorch's own in-place operations fail there too")
     inputs = doubles((3, 4), (4,))
     assert_close(TRANSFORMS[transform](ours, *inputs), TRANSFORMS[transform](theirs, *inputs))
     assert launches or transform in ("functionalize", "make_fx")

@@ -133,7 +133,7 @@ class _InPlace(Function):
     @staticmethod
     def forward(ctx: Any, target: Tensor, *args: Any) -> Tensor:
         call, backend, write, originals = args[-1]
-        write((*originals, target))
+        write((target, *args[:-1], target))
         ctx.mark_dirty(target)
         _save(ctx, call, backend, (*originals, target))
         return target

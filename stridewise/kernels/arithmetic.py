@@ -4,9 +4,12 @@ import triton.language as tl
 
 from .language import convert, device_function, libdevice
 
-__all__ = ["convert"]
-
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@device_function
+def is_nonzero(x: tl.tensor) -> tl.tensor:
+    return convert(x, tl.float32 if x.dtype.is_bf16() else x.dtype) != 0
 
 
 @device_function

@@ -27,16 +27,17 @@ def _wrap(array: np.ndarray, dtype: Any, shape: Any = ()) -> Any:
 
 
 def convert(x: Any, dtype: Any) -> Any:
+    """A scalar comes back as a block of one, since the interpreter mistypes a comparison of scalars."""
+    data, shape = np.array(x.handle.data), x.shape if len(x.shape) else (1,)
     if x.dtype == dtype:
-        return x
-    data = np.array(x.handle.data)
+        return _wrap(data, dtype, shape)
     if x.dtype.is_bf16():
         data = (data.astype(np.uint32) << 16).view(np.float32)
     if dtype.is_bf16():
         data = torch.from_numpy(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
     elif dtype.is_fp16():
         data = data.astype(np.float32)
-    return _wrap(data.astype(_get_np_dtype(dtype)), dtype, x.shape)
+    return _wrap(data.astype(_get_np_dtype(dtype)), dtype, shape)
 
 
 class _Libdevice:

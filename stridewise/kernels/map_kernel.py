@@ -78,6 +78,6 @@ def map_kernel(
         if len(layouts[p][2]) == 0:
             column_sums = tl.sum(totals[p - INPUTS], 0)
             if len(layouts[p][3]) == 0:
-                store(bases[p], tl.sum(column_sums, 0), True)
+                store(bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
             else:
                 store(bases[p], column_sums, column_mask)

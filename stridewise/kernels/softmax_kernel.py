@@ -12,7 +12,7 @@ from .language import device_function, libdevice, loop_bound
 def _read(program: tl.tuple, layouts: tl.tuple, rows: tl.tuple, step: tl.tensor, FORMULA: tl.constexpr) -> tl.tuple:
     """A tile's formula results, its mask, and its addresses in the output."""
     bases, fixed, scalars, column_mask = program
-    place = row_tile(step * rows[3], rows)
+    place = row_tile(tl.cast(step, rows[0].dtype) * rows[3], rows)
     row_mask = place[0] < rows[0]
     mask = row_mask[:, None] & column_mask[None, :]
     results = FORMULA(load_tile(bases, layouts, fixed, place, row_mask, mask), scalars)

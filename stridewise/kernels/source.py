@@ -15,16 +15,16 @@ from .language import device_function
 
 
 def _type(dtype: torch.dtype) -> str:
-    return "tl.int1" if dtype == torch.bool else f"tl.{str(dtype).removeprefix('torch.')}"
+    return f"tl.{str(dtype).removeprefix('torch.')}"
 
 
 def _converted(name: str, dtype: torch.dtype) -> str:
-    return f"{name} != 0" if dtype == torch.bool else f"convert({name}, {_type(dtype)})"
+    return f"is_nonzero({name})" if dtype == torch.bool else f"convert({name}, {_type(dtype)})"
 
 
 def _constant(step: Step) -> str:
     if not step.dtype.is_floating_point:
-        return f"tl.full([], {step.number}, {_type(step.dtype)})"
+        return _converted(f"tl.full([], {step.number}, tl.int64)", step.dtype)
     # As bits, since Triton would drop the sign of -0.0 and has no literal for NaN.
     (bits,) = struct.unpack("q", struct.pack("d", step.number))
     return _converted(f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True)", step.dtype)
@@ -41,8 +41,7 @@ def formula_source(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> str
         elif step.op == "constant":
             text = _constant(step)
         elif step.op == "cast":
-            wide = f"convert({args[0]}, tl.float32)" if formula.steps[step.args[0]].dtype == torch.bfloat16 else args[0]
-            text = _converted(wide, step.dtype)
+            text = _converted(args[0], step.dtype)
         else:
             text = PRIMITIVES[step.op].triton.format(*args, ptx=ptx)
         lines.append(f"    v{index} = {text}")

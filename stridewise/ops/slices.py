@@ -76,7 +76,7 @@ def _arguments(
     run_bytes = _run_bytes(input, dim, count)
     if count <= _MAX_BLOCKS and run_bytes >= _LINE_BYTES and run_bytes % VECTOR_BYTES == 0:
         return (input,), (dim, named, count)
-    if size > count:
+    if size != count:
         input, dim = input.unflatten(dim, (count, size // count)), dim - 1
     return (input, _code_table(named, count, dim, input.device)), (dim, named, count)
 
