@@ -119,13 +119,14 @@ class Overheads:
 
     def _first_calls(self, function: Callable[..., Tensor]) -> dict[str, list[float]]:
         inputs, times = [torch.ones(shape, device="cuda", requires_grad=True) for shape in ((512, 512), (512,))], {}
-        for name, wrap in (("sw.fuse", sw.fuse), ("torch.compile", compiled_afresh)):
+        wrappers: dict[str, Any] = {"sw.fuse": sw.fuse, "torch.compile": compiled_afresh}
+        for name, wrap in wrappers.items():
             with (
                 tempfile.TemporaryDirectory() as folder,
                 mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder),
             ):
                 start = time.perf_counter()
-                wrap(function)(*inputs).sum().backward()  # type: ignore[operator]
+                wrap(function)(*inputs).sum().backward()
                 torch.cuda.synchronize()
                 elapsed = (time.perf_counter() - start) * 1e6
             times[f"first forward and backward, {name}, empty disk cache, one run"] = [elapsed] * 3

@@ -37,7 +37,8 @@ def run_jobs(
         workers = [
             stack.enter_context(ProcessPoolExecutor(1, context, _start, (environment or {},))) for _ in range(count)
         ]
-        owners, busy, waiting = {}, {}, list(enumerate(jobs))[::-1]
+        busy: dict[Any, ProcessPoolExecutor] = {}
+        owners, waiting = {}, list(enumerate(jobs))[::-1]
         with tqdm(total=len(jobs), desc="compile", mininterval=1) as bar:
             while waiting or busy:
                 for worker in [worker for worker in workers if worker not in busy.values()][: len(waiting)]:

@@ -14,17 +14,17 @@ from .tracing import Trace, refuse
 
 
 class Symbol(Tensor):
-    trace: Trace
+    record: Trace
     term: Term
     read_only: bool
 
     @staticmethod
     def of(trace: Trace, term: Term, read_only: bool = False) -> "Symbol":
         symbol: Any = torch.empty(0, device="meta").as_subclass(Symbol)
-        symbol.trace, symbol.term, symbol.read_only = trace, term, read_only
+        symbol.record, symbol.term, symbol.read_only = trace, term, read_only
         return symbol  # type: ignore[no-any-return]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self.term.dtype} tensor>"
 
     @classmethod
@@ -51,7 +51,7 @@ class Symbol(Tensor):
 
 def emit(name: str, *operands: Any) -> Symbol:
     """Apply an entry of `OPERATIONS`, or "where", to symbols and numbers."""
-    trace = next((operand.trace for operand in operands if isinstance(operand, Symbol)), None)
+    trace = next((operand.record for operand in operands if isinstance(operand, Symbol)), None)
     if trace is None:
         refuse(_CAPTURED)
     trace.count_operation()
@@ -88,7 +88,7 @@ _REFUSALS = {
 
 
 def _term(trace: Trace, operand: Any, constant: bool) -> Term:
-    if isinstance(operand, Symbol) and operand.trace is trace:
+    if isinstance(operand, Symbol) and operand.record is trace:
         return operand.term
     if isinstance(operand, Tensor):
         refuse(_CAPTURED)
@@ -104,14 +104,14 @@ def _cast(input: Symbol, dtype: torch.dtype) -> Symbol:
     if dtype == input.term.dtype:
         return input
     term = input.term if dtype.is_floating_point else input.term._replace(value=input.term.rounded)
-    return Symbol.of(input.trace, term.to(dtype))
+    return Symbol.of(input.record, term.to(dtype))
 
 
 def _to(input: Symbol, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Symbol:
     for wanted in (*args, *kwargs.values()):
         if isinstance(wanted, (Tensor, torch.dtype)):
             input = _cast(input, wanted.dtype if isinstance(wanted, Tensor) else wanted)
-        elif wanted != input.trace.device:
+        elif wanted != input.record.device:
             refuse(f"`to({wanted!r})`")
     return input
 
@@ -119,14 +119,14 @@ def _to(input: Symbol, *args: Any, non_blocking: bool = False, **kwargs: Any) ->
 def _detach(input: Symbol) -> Symbol:
     # A detached tensor shares its source's memory, so neither may be written afterwards.
     input.read_only = True
-    return Symbol.of(input.trace, input.term._replace(value=input.term.value.apply("detach")), read_only=True)
+    return Symbol.of(input.record, input.term._replace(value=input.term.value.apply("detach")), read_only=True)
 
 
 def _filled(input: Symbol, fill_value: Any, *, dtype: torch.dtype | None = None) -> Symbol:
-    filled = _term(input.trace, fill_value, False).to(dtype or input.term.dtype)
+    filled = _term(input.record, fill_value, False).to(dtype or input.term.dtype)
     # Selecting by the input keeps it among what the result's shape depends on.
     value = emit("ne", input, input).term.value.where(filled.value, filled.value)
-    return Symbol.of(input.trace, Term(value, filled.dtype, input.term.priority))
+    return Symbol.of(input.record, Term(value, filled.dtype, input.term.priority))
 
 
 def _scaled(name: str, input: Any, other: Any, *, alpha: Any = 1) -> Symbol:
@@ -195,14 +195,14 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, input, other: emit("where", condition, input, other),
     "where_method": lambda input, condition, other: emit("where", condition, input, other),
     "detach": _detach,
-    "clone": lambda input: Symbol.of(input.trace, input.term),
+    "clone": lambda input: Symbol.of(input.record, input.term),
     "positive": lambda input: input,
     "zeros_like": partial(_filled, fill_value=0),
     "ones_like": partial(_filled, fill_value=1),
     "full_like": _filled,
     "to": _to,
     "dtype": lambda input: input.term.dtype,
-    "device": lambda input: input.trace.device,
+    "device": lambda input: input.record.device,
     "is_floating_point": lambda input: input.term.dtype.is_floating_point,
 }
 _ALIASES = {

@@ -68,7 +68,8 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         leaves, nesting = internals.tree_flatten((args, kwargs))
     if is_symbolic(leaves):
         return function(*args, **kwargs)
-    tensors, numbers, kinds, watchable = [], [], [], True
+    kinds: list[Any] = []
+    tensors, numbers, watchable = [], [], True
     for place, x in enumerate(leaves):
         if isinstance(x, np.generic):
             x = leaves[place] = x.item()
@@ -115,7 +116,7 @@ def _trace(call_on: Callable[[list[Any]], Any], leaves: list[Any], trace: Trace)
                 x = Symbol.of(trace, Term(trace.graph.input(next(places), x.dtype), *kind_of(x)), read_only=True)
             stand_ins.append(trace.argument(x) if type(x) in (int, float) else x)
         outputs, structure = internals.tree_flatten(call_on(stand_ins))
-    if not outputs or not all(isinstance(y, Symbol) and y.trace is trace for y in outputs):
+    if not outputs or not all(isinstance(y, Symbol) and y.record is trace for y in outputs):
         refuse("a function that returns anything but tensors computed from its arguments, such as a captured tensor")
     results = tuple(y.term.rounded for y in outputs)
     return _Traced(trace, results, tuple(_formula(trace.graph, [y])[1] for y in results), structure, {})

@@ -107,20 +107,16 @@ def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @device_function
 def power_of_number(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """PyTorch's shortcuts for common exponents, as branches that all threads take together."""
-    if b == 1:
-        result = a
-    elif b == 2:
-        result = a * a
-    elif b == 3:
-        result = a * a * a
+    one = tl.full([], 1, a.dtype)
+    if (b >= -2) & (b <= 3) & (b == libdevice.floor(b)):
+        factors = tl.abs(b)
+        result = tl.where(factors >= 1, a, one) * tl.where(factors >= 2, a, one) * tl.where(factors >= 3, a, one)
+        if b < 0:
+            result = divide(one, result)
     elif b == 0.5:
         result = square_root(a)
     elif b == -0.5:
         result = libdevice.rsqrt(a)
-    elif b == -1:
-        result = divide(tl.full([], 1, a.dtype), a)
-    elif b == -2:
-        result = divide(tl.full([], 1, a.dtype), a * a)
     else:
         result = libdevice.pow(a, b)
     return result

@@ -50,12 +50,12 @@ def run_on_shards(
         ]
 
     def local(x: Any) -> Any:
-        if not isinstance(x, Tensor):
+        if not isinstance(x, distributed.DTensor):
             return x
         wanted = placements(x.shape, distributed.Replicate())
-        own = x if list(x.placements) == wanted else x.redistribute(mesh, wanted)  # type: ignore[attr-defined]
+        own = x if list(x.placements) == wanted else x.redistribute(mesh, wanted)
         # Each rank sums a broadcast operand's gradient over its own shard only.
-        return own.to_local(grad_placements=placements(x.shape, distributed.Partial()))  # type: ignore[attr-defined]
+        return own.to_local(grad_placements=placements(x.shape, distributed.Partial()))
 
     return [
         distributed.DTensor.from_local(y, mesh, placements(spec.shape, None), shape=spec.shape, stride=spec.strides)
