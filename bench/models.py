@@ -111,7 +111,8 @@ class Overheads:
             with sw.accelerate():
                 times[f"{name}, left alone by accelerate"] = call_time(call, 500)
         fused, compiled = sw.fuse(lambda a, b: a * b), compiled_afresh(torch.mul)
-        for name, function in {"sw.mul": sw.mul, "a fused product": fused, "a compiled product": compiled}.items():
+        products: dict[str, Any] = {"sw.mul": sw.mul, "a fused product": fused, "a compiled product": compiled}
+        for name, function in products.items():
             function(x, x)
             times[f"{name}, no grad"] = call_time(lambda function=function: function(x, x), 500)  # type: ignore[misc]
         times |= self._first_calls(lambda x, y: torch.tanh(x * (1 + y)) * 3 - y)

@@ -1,6 +1,7 @@
 """One case at one size: check every implementation against float64, then time it."""
 
 import contextlib
+import functools
 import importlib.util
 import types
 from collections.abc import Sequence
@@ -106,8 +107,8 @@ class Row:
             for way, step in both.items():
                 records.append({**identity, "direction": way, "floor_bytes": floors[way], **self._timed(name, step)})
         for way, floor in floors.items():
-            source = torch.empty(max(floor // 2, 1), dtype=torch.uint8, device="cuda").random_()
-            copy = self._timed("copy", lambda source=source, target=torch.empty_like(source): target.copy_(source))  # type: ignore[misc]  # noqa: B008
+            source = torch.empty(max(floor // 32, 1) * 16, dtype=torch.uint8, device=self.device).random_()
+            copy = self._timed("copy", functools.partial(torch.empty_like(source).copy_, source))
             records.append({**identity, "direction": way, "floor_bytes": floor, **copy})
         return records
 

@@ -94,6 +94,10 @@ class _Mode(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+# After a graph break, Dynamo would compile the handler for one torch function and reuse that graph for others.
+internals.never_compile_alone(_Mode.__torch_function__)
+
+
 def _reason_to_leave(values: tuple[Any, ...]) -> str | None:
     tensors = [x for x in values if isinstance(x, Tensor)]
     requested = requested_backend()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import torch_internals as internals
 from .backends import backend
 from .explanation import explain
 from .traffic import eager_bytes, meta_like
@@ -25,7 +26,8 @@ class Report:
     @property
     def bytes_saved(self) -> int:
         """Counted, not measured: eager's traffic less the kernels', with the backward of each call that has one."""
-        return sum(count * _bytes_saved(*signature) for signature, count in self._signatures.items())
+        with torch.inference_mode(False), torch.enable_grad(), internals.without_torch_functions():
+            return sum(count * _bytes_saved(*signature) for signature, count in self._signatures.items())
 
     def __repr__(self) -> str:
         lines = [f"took {self.taken.total()} calls, saving {self.bytes_saved:,} bytes; left {self.left.total()}"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from . import torch_internals as internals
 from .autograd.derivatives import gradients
@@ -85,11 +86,26 @@ def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
 
     token = observer.set(observe)
     try:
-        with mode:
+        with mode, _FakeCaptured(mode):
             function(*args, **kwargs)
     finally:
         observer.reset(token)
     return calls
+
+
+class _FakeCaptured(TorchFunctionMode):
+    """Keeps a module's own buffers and parameters from being written."""
+
+    def __init__(self, mode: internals.FakeTensorMode) -> None:
+        super().__init__()
+        self.mode = mode
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def faked(x: Tensor) -> Tensor:
+            return self.mode.from_tensor(x) if type(x) in internals.ORDINARY_TYPES and not x.is_meta else x
+
+        args, kwargs = internals.tree_map_only(Tensor, faked, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _plans(

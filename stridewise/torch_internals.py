@@ -16,6 +16,8 @@ __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_flatten", 
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes = _disable_current_modes
+below_autograd = torch._C._AutoDispatchBelowAutograd
 without_torch_functions = torch._C.DisableTorchFunction
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 unwrap_if_transform_ended = _functorch.unwrap_if_dead
@@ -95,7 +97,9 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def materialized(tensor: Tensor) -> Tensor:
-    """The tensor with its values in memory: PyTorch keeps negations and zeros lazily."""
+    """The tensor with all of its values in memory: PyTorch keeps negations and zeros lazily."""
+    if tensor.layout != torch.strided:
+        return tensor.to_dense()
     return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
 
 
@@ -107,6 +111,12 @@ def is_protected_view(tensor: Tensor) -> bool:
     """Whether autograd refuses to record a write to this view, such as one of `chunk`'s."""
     autograd: Any = torch._C._autograd
     return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may inline this function, but not start a graph at it or below it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from stridewise.traffic import tensors_in
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SIMULATED = DEVICE == "cpu" and os.environ.get("TRITON_INTERPRET") == "0"
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INF, NAN = float("inf"), float("nan")
 

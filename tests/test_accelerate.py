@@ -140,3 +140,22 @@ def test_hugging_face_models_train_as_in_eager(name):
         from examples.pretrained_bert import compared
 
         assert compared(model, {"input_ids": ids}).shape == (2, 6, 20)
+
+
+@pytest.mark.no_kernels
+def test_a_graph_break_does_not_mix_up_operations():
+    def broken(x, y):
+        with sw.accelerate():
+            product = x * y
+            print(end="")
+            return product, x / y
+
+    assert [y.item() for y in torch.compile(broken, backend="eager")(tensor([6.0]), tensor([3.0]))] == [18, 2]
+
+
+def test_our_own_cell_checkpoints_inside_the_mode():
+    cell, h = sw.nn.LSTMCell(3, 4, device=DEVICE), randn(2, 4, grad=True)
+    x = randn(2, 3)
+    with sw.accelerate():
+        result = checkpoint(lambda h: cell(x, (h, h))[0], h, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y.sum(), h) for y in (result, cell(x, (h, h))[0])))

@@ -128,3 +128,9 @@ def test_the_cache_is_bounded():
         for size in range(execution.CACHE_SIZE + 50):
             sw.add(torch.empty(size), 1)
     assert len(execution._cache) == execution.CACHE_SIZE
+
+
+def test_a_sparse_incoming_gradient(backend):
+    weight = randn(3, 2, grad=True)
+    torch.nn.functional.embedding(torch.tensor([1], device=DEVICE), sw.mul(weight, 2), sparse=True).sum().backward()
+    assert weight.grad.tolist() == [[0, 0], [2, 2], [0, 0]]

@@ -21,6 +21,7 @@ BAD_CALLS = [
     (lambda x: sw.add_(x, randn(4), axis=-2), IndexError, "got -2"),
     (lambda x: sw.add_(x, randn(4), axis=0.0), TypeError, "axis must be an integer, not 0.0"),
     (lambda x: sw.add_(x, randn(6), axis=0), RuntimeError, r"\(4\).*\(6\)"),
+    (lambda x: sw.add_(x[0], randn(6, 1), axis=0), RuntimeError, "doesn't match"),
     (lambda x: sw.mul_(x, "2"), TypeError, "not str"),
     (lambda x: sw.mul_(x, [1]), TypeError, "not list"),
     (lambda x: sw.mul_(2, x), TypeError, "must be Tensor, not int"),

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch._dynamo.testing
@@ -212,3 +213,35 @@ def test_threads_with_cold_caches():
     for thread in threads:
         thread.join()
     assert_close(found, [value_and_gradients(lambda x, w: torch.fmax(x * w - 0.125, w), (x, w))] * 4)
+
+
+@pytest.mark.no_kernels
+def test_compile_takes_numpy_scalars_symbolic_dims_and_any_layout():
+    def function(n, x, dim):
+        slices = sw.activate_slices(x, {0: "tanh"}, 1, x.shape[1] // 2)
+        return (
+            sw.add(n, np.int64(2)),
+            sw.heaviside(n, 0.5),
+            sw.softmax(x, dim),
+            sw.mul(x, x[:, 0, 0], axis=dim - dim),
+            slices,
+        )
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    n, x = torch.tensor([2**24 + 1, 0], device=DEVICE), randn(3, 5, 4).transpose(1, 2)
+    for dim in (0, 1):
+        assert_close(compiled(n, x, dim), function(n, x, dim))
+    assert compiled(n, x, 0)[-1].stride() == x.stride()
+
+
+def test_an_exported_division_has_every_derivative():
+    class Model(torch.nn.Module):
+        def forward(self, x, w):
+            return sw.div(x, w)
+
+    inputs = doubles((3, 4), (4,))
+    exported = torch.export.export(Model(), tuple(inputs)).module()
+    assert "stridewise.div" in exported.code
+    assert_close(value_and_gradients(exported, inputs), value_and_gradients(torch.div, inputs))
+    for transform in ("jacfwd", "hessian"):
+        assert_close(TRANSFORMS[transform](exported, *inputs), TRANSFORMS[transform](torch.div, *inputs))

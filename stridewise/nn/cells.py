@@ -25,7 +25,12 @@ def _state(cell: torch.nn.RNNCellBase, input: Tensor, state: Tensor | None) -> T
 
 
 def _can_accumulate(gates: Tensor, h: Tensor) -> bool:
-    if torch.compiler.is_compiling() or internals.is_intercepted() or type(gates) is not Tensor:
+    if (
+        torch.compiler.is_compiling()
+        or internals.is_transformed()
+        or internals.is_traced()
+        or type(gates) is not Tensor
+    ):
         return False
     return gates.dim() == 2 and gates.dtype == h.dtype and not torch.is_autocast_enabled("cuda" if h.is_cuda else "cpu")
 

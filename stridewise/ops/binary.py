@@ -11,7 +11,7 @@ from .destination import run_in_place, run_into
 from .dispatch import Operator, is_symbolic, run
 from .elementwise import elementwise
 from .exact_division import DIVISIONS
-from .operands import Scalar, integer
+from .operands import Scalar, integer, unboxed
 
 Operand = Tensor | Scalar
 
@@ -52,17 +52,22 @@ def _binary(operator: Operator, a: Any, b: Any, axis: int | None, out: Tensor | 
     return run_into(out, operator, _aligned(a, b, axis))
 
 
-def _scaled(operators: tuple[Operator, Operator], a: Any, b: Any, alpha: Any, axis: int | None) -> tuple[Operator, Any]:
-    operands = _aligned(a, b, axis)
+def _in_place(operator: Operator, target: Any, other: Any, axis: int | None, *scale: Any) -> Tensor:
+    # A target of lower rank is not padded, so that it fails as too small for the result.
+    return run_in_place(operator, (target, _aligned(target, other, axis)[1], *scale))
+
+
+def _scaled(operators: tuple[Operator, Operator], a: Any, b: Any, alpha: Any) -> tuple[Operator, tuple[Any, ...]]:
+    """The operator for this alpha, and its extra operands."""
     if type(alpha) is int and alpha == 1:
-        return operators[0], operands
+        return operators[0], ()
     if isinstance(alpha, Tensor) and (alpha.dim() or alpha.requires_grad):
         raise TypeError(f"alpha must be a number, not a tensor of shape {tuple(alpha.shape)} or one that requires grad")
-    if type(alpha) is int and abs(alpha) > 127 and not is_symbolic(operands):
-        dtype = promote([kind_of(x) for x in operands])
+    if isinstance(alpha, (int, np.integer)) and not is_symbolic((a, b, alpha)):
+        dtype = promote([kind_of(unboxed(x)) for x in (a, b)])
         if dtype in INTEGERS and not -torch.iinfo(dtype).max - 1 <= alpha <= torch.iinfo(dtype).max:
             raise RuntimeError(f"alpha={alpha} cannot be converted to type {dtype} without overflow")
-    return operators[1], (*operands, alpha)
+    return operators[1], (alpha,)
 
 
 def _division(rounding_mode: str | None) -> Operator:
@@ -74,8 +79,9 @@ def _division(rounding_mode: str | None) -> Operator:
 
 
 def _check_exponent(base: Any, exponent: Any) -> None:
-    negative = isinstance(exponent, (int, np.integer)) and exponent < 0
-    if negative and isinstance(base, Tensor) and not (base.is_floating_point() or base.is_complex()):
+    if is_symbolic((base, exponent)) or not isinstance(base, Tensor) or base.is_floating_point() or base.is_complex():
+        return
+    if isinstance(exponent, (int, np.integer)) and exponent < 0:
         raise RuntimeError(f"Integers to negative integer powers are not allowed: the exponent is {exponent}")
 
 
@@ -88,7 +94,8 @@ def add(
     tensor([[11, 12],
             [23, 24]])
     """
-    return run_into(out, *_scaled(_ADD, input, other, alpha, axis))
+    operator, scale = _scaled(_ADD, input, other, alpha)
+    return run_into(out, operator, _aligned(input, other, axis) + scale)
 
 
 def add_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None = None) -> Tensor:
@@ -97,7 +104,8 @@ def add_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None =
     >>> sw.add_(torch.tensor([1, 2]), 3, alpha=2)
     tensor([7, 8])
     """
-    return run_in_place(*_scaled(_ADD, input, other, alpha, axis))
+    operator, scale = _scaled(_ADD, input, other, alpha)
+    return _in_place(operator, input, other, axis, *scale)
 
 
 def sub(
@@ -108,7 +116,8 @@ def sub(
     >>> sw.sub(torch.tensor([5, 7]), 2)
     tensor([3, 5])
     """
-    return run_into(out, *_scaled(_SUB, input, other, alpha, axis))
+    operator, scale = _scaled(_SUB, input, other, alpha)
+    return run_into(out, operator, _aligned(input, other, axis) + scale)
 
 
 def sub_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None = None) -> Tensor:
@@ -117,7 +126,8 @@ def sub_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None =
     >>> sw.sub_(torch.tensor([5, 7]), 2)
     tensor([3, 5])
     """
-    return run_in_place(*_scaled(_SUB, input, other, alpha, axis))
+    operator, scale = _scaled(_SUB, input, other, alpha)
+    return _in_place(operator, input, other, axis, *scale)
 
 
 def rsub(
@@ -146,7 +156,7 @@ def mul_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
     >>> sw.mul_(torch.tensor([5, 7]), 2)
     tensor([10, 14])
     """
-    return run_in_place(_MUL, _aligned(input, other, axis))
+    return _in_place(_MUL, input, other, axis)
 
 
 def div(
@@ -171,7 +181,7 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None, axi
     >>> sw.div_(torch.tensor([7, -7]), 2, rounding_mode="trunc")
     tensor([ 3, -3])
     """
-    return run_in_place(_division(rounding_mode), _aligned(input, other, axis))
+    return _in_place(_division(rounding_mode), input, other, axis)
 
 
 def pow(input: Operand, exponent: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -196,7 +206,7 @@ def pow_(input: Tensor, exponent: Operand, *, axis: int | None = None) -> Tensor
     tensor([4., 9.])
     """
     _check_exponent(input, exponent)
-    return run_in_place(_POW, _aligned(input, exponent, axis))
+    return _in_place(_POW, input, exponent, axis)
 
 
 def maximum(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -250,7 +260,7 @@ def remainder_(input: Tensor, other: Operand, *, axis: int | None = None) -> Ten
     >>> sw.remainder_(torch.tensor([-7, 7]), 3)
     tensor([2, 1])
     """
-    return run_in_place(_REMAINDER, _aligned(input, other, axis))
+    return _in_place(_REMAINDER, input, other, axis)
 
 
 def fmod(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -268,7 +278,7 @@ def fmod_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
     >>> sw.fmod_(torch.tensor([-7, 7]), 3)
     tensor([-1,  1])
     """
-    return run_in_place(_FMOD, _aligned(input, other, axis))
+    return _in_place(_FMOD, input, other, axis)
 
 
 def floor_divide(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -286,7 +296,7 @@ def floor_divide_(input: Tensor, other: Operand, *, axis: int | None = None) -> 
     >>> sw.floor_divide_(torch.tensor([-7, 7]), 2)
     tensor([-4,  3])
     """
-    return run_in_place(DIVISIONS["floor"], _aligned(input, other, axis))
+    return _in_place(DIVISIONS["floor"], input, other, axis)
 
 
 def atan2(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -304,7 +314,7 @@ def atan2_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
     >>> sw.atan2_(torch.tensor([1.0, -1.0]), 1)
     tensor([ 0.7854, -0.7854])
     """
-    return run_in_place(_ATAN2, _aligned(input, other, axis))
+    return _in_place(_ATAN2, input, other, axis)
 
 
 def heaviside(input: Operand, values: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -322,4 +332,4 @@ def heaviside_(input: Tensor, values: Operand, *, axis: int | None = None) -> Te
     >>> sw.heaviside_(torch.tensor([-1.0, 0.0, 2.0]), 0.5)
     tensor([0.0000, 0.5000, 1.0000])
     """
-    return run_in_place(_HEAVISIDE, _aligned(input, values, axis))
+    return _in_place(_HEAVISIDE, input, values, axis)

@@ -139,7 +139,7 @@ def _check_autograd(name: str, operands: Sequence[Any], target: Tensor, in_place
     """Raise what autograd would raise after the write. Returns whether the write must be recorded."""
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-    if not _check_out_needs_no_grad(name, operands, target, in_place):
+    if not _needs_recording(name, operands, target, in_place):
         return False
     if internals.is_protected_view(target):
         raise RuntimeError(
@@ -153,7 +153,8 @@ def _check_autograd(name: str, operands: Sequence[Any], target: Tensor, in_place
     return True
 
 
-def _check_out_needs_no_grad(name: str, operands: Sequence[Any], target: Tensor, in_place: bool) -> bool:
+def _needs_recording(name: str, operands: Sequence[Any], target: Tensor, in_place: bool) -> bool:
+    """Raises for `out=`, which autograd cannot record."""
     needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*operands, target))
     if needs_grad and not in_place:
         raise RuntimeError(
@@ -167,10 +168,10 @@ def _write_by_copy(
     operator: Operator, operands: tuple[Any, ...], options: tuple[Any, ...], target: Tensor, in_place: bool
 ) -> Tensor:
     """For tracers, transforms and foreign tensors, which all understand `copy_`."""
-    _check_out_needs_no_grad(operator.name, operands, target, in_place)
+    _needs_recording(operator.name, operands, target, in_place)
     if torch.is_grad_enabled():  # the backward may need the values that are about to go
         operands = tuple(x.clone() if x is target else x for x in operands)
     (result,) = run(operator, operands, options)
-    if _check_fit(operator.name, result.shape, result.dtype, operands, target, in_place):
+    if not target.is_nested and _check_fit(operator.name, result.shape, result.dtype, operands, target, in_place):
         target.resize_(result.shape)
     return target.copy_(result)

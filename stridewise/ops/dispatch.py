@@ -16,7 +16,7 @@ from ..formula.call import Call
 from ..formula.symbols import Symbol, emit
 from ..formula.tracing import NumberSymbol, refuse
 from ..torch_internals import is_intercepted
-from .operands import check_fallback_allowed, left_to_torch, normalized, unsupported
+from .operands import check_fallback_allowed, left_to_torch, normalized, unboxed, unsupported
 from .sharded import run_on_shards
 
 # While `explain` runs a function on fake tensors: told of each call's name, operands, and forward.
@@ -37,7 +37,7 @@ class Operator:
 
 def run(operator: Operator, operands: tuple[Any, ...], options: tuple[Any, ...] = ()) -> Sequence[Tensor]:
     if is_dynamo_compiling():
-        return operator.plain(operands, *options)
+        return operator.plain(tuple(map(unboxed, operands)), *options)
     if not is_intercepted():
         runner = cached((operator, options, requested_backend(), get_default_dtype(), signature(operands)))
         if runner is not None:

@@ -11,6 +11,7 @@ from ..formula.dtypes import HALVES, SUPPORTED, compute_dtype, kind_of
 from ..formula.graph import Graph
 from ..formula.operations import input_terms, operate, result_dtype
 from ..formula.primitives import needs_only_result
+from ..formula.shapes import dense_strides
 from .dispatch import Operator
 
 
@@ -20,7 +21,10 @@ def elementwise(operation: str, function: Callable[..., Tensor], numbers: bool =
     def prepare(operands: tuple[Any, ...], autocast: bool = False) -> Call:
         graph = Graph()
         result = operate(operation, *input_terms(graph, operands), autocast=autocast)
-        return map_call(graph.finish([{0: result.rounded}]), operands, saves_outputs=needs_only_result(operation))
+        call = map_call(graph.finish([{0: result.rounded}]), operands, saves_outputs=needs_only_result(operation))
+        if operation == "pow" and not isinstance(operands[0], Tensor):  # PyTorch's result is row-major here
+            call.outputs = (call.outputs[0]._replace(strides=dense_strides(call.shape)),)
+        return call
 
     def plain(operands: tuple[Any, ...], autocast: bool = False) -> Sequence[Tensor]:
         if not all(x.dtype in SUPPORTED if isinstance(x, Tensor) else not isinstance(x, complex) for x in operands):
@@ -28,6 +32,8 @@ def elementwise(operation: str, function: Callable[..., Tensor], numbers: bool =
         dtype = result_dtype(operation, [kind_of(x) for x in operands], autocast)
         if dtype in HALVES:
             operands = tuple(x.float() if isinstance(x, Tensor) else x for x in operands)
+        elif operation == "heaviside":  # which does not promote
+            operands = tuple(x.to(dtype) if isinstance(x, Tensor) else x for x in operands)
         if not numbers:
             operands = tuple(as_tensor(x, compute_dtype(dtype), common_device(operands)) for x in operands)
         result = function(*operands)

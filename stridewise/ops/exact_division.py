@@ -16,14 +16,14 @@ def _torch_division(rounding_mode: str | None) -> Callable[[Any, Any], Tensor]:
         if isinstance(a, Tensor) and isinstance(b, Tensor) and b.device != a.device and b.dim() == 0:
             b = b.to(a.device)  # a GPU would multiply by the reciprocal of a CPU scalar
         if torch.compiler.is_compiling() and _takes_opaque_operator(a, b):
-            return _opaque_division(a, b, rounding_mode)  # type: ignore[no-any-return]
-        return torch.div(a, b, rounding_mode=rounding_mode)
+            return torch.ops.stridewise.div.default(a, b, rounding_mode)  # type: ignore[no-any-return]
+        return _plain_division(a, b, rounding_mode)
 
     return divide
 
 
 def _takes_opaque_operator(a: Any, b: Any) -> bool:
-    """The operator has no rules for `torch.func`, forward mode, complex numbers or wrapper subclasses."""
+    """The operator has no rules for complex numbers or wrapper subclasses, and does not batch."""
     real = all(isinstance(x, Tensor) and not x.is_complex() and not internals.is_wrapper_subclass(x) for x in (a, b))
     return real and not internals.is_transformed()
 
@@ -34,28 +34,41 @@ DIVISIONS = {
 }
 
 
-@torch.library.custom_op("stridewise::div", mutates_args=())
-def _opaque_division(a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
-    with torch.no_grad():
-        return run(DIVISIONS[rounding_mode], (a, b))[0]
+class _Division(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
+        ctx.rounding_mode = rounding_mode
+        ctx.save_for_backward(a if b.requires_grad else None, b)
+        with internals.below_autograd():
+            return torch.ops.stridewise.div.default(a, b, rounding_mode)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        # Autograd sums each gradient to its input's shape.
+        a, b = ctx.saved_tensors
+        if ctx.rounding_mode is not None:
+            return torch.zeros_like(g), torch.zeros_like(g), None
+        return g / b, None if a is None else -g * (a / b / b), None
 
 
-@_opaque_division.register_fake
-def _fake_division(a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
-    return torch.div(a, b, rounding_mode=rounding_mode)
+def _plain_division(a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
+    return torch.div(a, b) if rounding_mode is None else torch.div(a, b, rounding_mode=rounding_mode)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, str | None], output: Tensor) -> None:
-    a, b, ctx.rounding_mode = inputs
-    ctx.save_for_backward(a if b.requires_grad else None, b)
+def _differentiable_division(a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
+    # Not `torch.library.custom_op`, whose tangent would silently be zero in an exported program.
+    return (_plain_division if internals.is_transformed() else _Division.apply)(a, b, rounding_mode)
 
 
-def _backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-    # Autograd sums each gradient to its input's shape.
-    a, b = ctx.saved_tensors
-    if ctx.rounding_mode is not None:
-        return torch.zeros_like(g), torch.zeros_like(g), None
-    return g / b, None if a is None else -g * (a / b / b), None
+def _kernel_division(a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
+    return run(DIVISIONS[rounding_mode], (a.detach(), b.detach()))[0]
 
 
-_opaque_division.register_autograd(_backward, setup_context=_setup_context)
+internals.never_compile_alone(_differentiable_division)
+internals.never_compile_alone(_kernel_division)
+torch.library.define(
+    "stridewise::div", "(Tensor a, Tensor b, str? rounding_mode) -> Tensor", tags=torch.Tag.pt2_compliant_tag
+)
+torch.library.impl("stridewise::div", "CompositeExplicitAutograd", _kernel_division)
+torch.library.impl("stridewise::div", "Autograd", _differentiable_division)
+torch.library.register_fake("stridewise::div", _plain_division)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,7 +28,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation
     if bias is None:
         return run(_EPILOGUE, (product,), (name,))[0]
     check_tensors("linear", bias=bias)
-    if bias.dtype != weight.dtype and bias.dtype != product.dtype:  # the two differ under autocast
+    autocast = not product.is_meta and torch.is_autocast_enabled(product.device.type)
+    if bias.dtype != weight.dtype and not autocast:
         raise RuntimeError(
             f"linear(): bias and weight must have the same dtype, but got {bias.dtype} and {weight.dtype}"
         )

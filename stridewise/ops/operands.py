@@ -15,20 +15,25 @@ from ..formula.dtypes import SUPPORTED
 Scalar = bool | int | float | complex | np.generic
 
 
+def unboxed(operand: Any) -> Any:
+    """A NumPy scalar as a Python one. Dynamo presents it as an array."""
+    if isinstance(operand, np.ndarray) and operand.ndim == 0:
+        return torch.as_tensor(operand).item()
+    return operand.item() if isinstance(operand, np.generic) else operand
+
+
 def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
     """Tensors and plain Python numbers."""
     result = []
-    for operand in operands:
+    for operand in map(unboxed, operands):
         if isinstance(operand, Tensor):
             operand = internals.unwrap_if_transform_ended(operand)
-        elif isinstance(operand, (np.number, np.bool_)):
-            operand = complex(operand) if isinstance(operand, np.complexfloating) else operand.item()
-        elif not isinstance(operand, (int, float, complex, torch.SymInt, torch.SymFloat)):
-            raise TypeError(f"{name}() takes tensors and numbers, not {type(operand).__name__}")
-        if isinstance(operand, (float, np.floating)):
+        elif isinstance(operand, (float, np.floating)):
             operand = float(operand)
         elif isinstance(operand, int) and not isinstance(operand, bool):
             operand = _int64(name, int(operand), operands)
+        elif not isinstance(operand, (bool, complex, torch.SymInt, torch.SymFloat)):
+            raise TypeError(f"{name}() takes tensors and numbers, not {type(operand).__name__}")
         result.append(operand)
     return tuple(result)
 
@@ -74,9 +79,9 @@ def check_tensors(name: str, **tensors: Any) -> None:
 
 
 def integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{what} must be an integer, not {value!r}")
-    return value if isinstance(value, int) else operator.index(value)
+    return operator.index(value)
 
 
 def dim_from_end(dim: Any, rank: int) -> int:

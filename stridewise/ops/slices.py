@@ -94,9 +94,10 @@ def _named_slices(activations: Any, count: int) -> Named:
     for index, name in entries:
         if not -count <= index < count:
             raise IndexError(f"slice index {index} is out of range for {count} slices")
-        if index % count in names:
-            raise ValueError(f"slice {index % count} of {count} is named twice, once from each end")
-        names[index % count] = name if name is None else activation_name(name)
+        index = index if index >= 0 else integer(index + count, "a slice index")
+        if index in names:
+            raise ValueError(f"slice {index} of {count} is named twice, once from each end")
+        names[index] = name if name is None else activation_name(name)
     return tuple(sorted((index, name) for index, name in names.items() if name is not None))
 
 
@@ -107,14 +108,14 @@ def _run_bytes(input: Tensor, dim: int, count: int) -> int:
 
 def _code_table(named: Named, count: int, dim: int, device: torch.device) -> Tensor:
     on_gpu = device.type == "cuda"
-    if internals.is_intercepted() or (on_gpu and torch.cuda.is_current_stream_capturing()):
+    if internals.is_traced() or internals.is_transformed() or (on_gpu and torch.cuda.is_current_stream_capturing()):
         return _build_code_table(named, count, dim, device)  # a tracer or a CUDA graph must own its table
     return _kept_code_table(named, count, dim, device, torch.cuda.current_stream(device) if on_gpu else None)
 
 
 @functools.lru_cache(maxsize=256)
 def _kept_code_table(named: Named, count: int, dim: int, device: torch.device, stream: Any) -> Tensor:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), internals.without_dispatch_modes():
         return _build_code_table(named, count, dim, device)
 
 
@@ -180,7 +181,8 @@ def _plain(operands: tuple[Tensor, ...], dim: int, named: Named, count: int) -> 
         parts.append(x.narrow(dim, done * width, (index - done) * width))
         parts.append(ACTIVATIONS[name](widened(x.narrow(dim, index * width, width))).to(x.dtype))
         done = index + 1
-    return (torch.cat([*parts, x.narrow(dim, done * width, (count - done) * width)], dim),)
+    joined = torch.cat([*parts, x.narrow(dim, done * width, (count - done) * width)], dim)
+    return (joined if x.is_contiguous() else torch.empty_like(x).copy_(joined),)
 
 
 _SLICES = Operator("activate_slices", _prepare, _plain, along_dim=True, prepare_in_place=_prepare_in_place)
