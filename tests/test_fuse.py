@@ -224,6 +224,8 @@ WEIGHT = torch.ones(3, device=DEVICE)
         (lambda x: x @ x, "matmul"),
         (lambda x: x / x.shape[0], "`shape`"),
         (lambda x: x * x.item(), "`item`"),
+        (lambda x: x * math.sqrt(x), "`__float__`"),
+        (lambda x: F.gelu(x, approximate="fast"), "`gelu` with these arguments"),
         (lambda x: x.add_(1), "in-place"),
         (lambda x: sw.softmax(x), "cannot fuse"),
         (lambda x: F.dropout(x), "`dropout`"),
@@ -260,3 +262,44 @@ def test_users_names_and_strings_reach_no_generated_code(launches):
     function.__name__ = "secret():\n"
     assert sw.fuse(function)(tensor([2.0]), 3, "secret").item() == 6
     assert "secret" not in repr(launches[0].formula)
+
+
+def test_sums_that_no_tile_shares_take_a_second_pass_and_no_large_scratch(launches):
+    inputs = [positive(*shape, grad=True) for shape in [(6, 48, 128), (6, 1, 128), (48, 128)]]
+    check_against_float64(sw.fuse(modulate), modulate, inputs)
+    assert sum(launch.tiling.kind != "finish" for launch in launches) == 3
+    assert sum(launch.bytes for launch in launches[1:]) < 4.5 * inputs[0].nbytes
+
+
+def test_object_arguments_and_library_modules_are_never_stale():
+    x, optional = tensor([-1.0]), sw.fuse(lambda x, act=None: x * 2 if act is None else act(x))
+    assert [optional(x, act).item() for act in (torch.relu, None, torch.abs)] == [0, -2, 1]
+    layers = torch.nn.Sequential(torch.nn.Softplus())
+    fused, calls = counting(layers)
+    for change in (lambda: None, lambda: setattr(layers[0], "beta", 3), lambda: layers.append(torch.nn.Tanh())):
+        change()
+        assert_close([fused(x), fused(x)], [layers(x)] * 2)
+    assert len(calls) == 3
+    noisy = sw.fuse(lambda x: x * float(torch.rand(())))
+    assert noisy(x).item() != noisy(x).item()
+
+
+def test_numbers_that_escape_raise_or_outgrow_64_bits():
+    kept = {}
+
+    def function(x, n):
+        try:
+            scale = 1 / n
+        except ZeroDivisionError:
+            scale = 0.0
+        return x * scale + kept.setdefault("first", n + 1) + x / 2**n
+
+    fused, x = sw.fuse(function), tensor([2.0])
+    assert [fused(x, n).item() for n in (0, 2, 0, 64)] == [3, 2.5, 3, 1 + 1 / 32]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_cheap_gelu_exp_and_softplus_of_halves(dtype):
+    x = torch.linspace(-9, 9, 4000, device=DEVICE).to(dtype).requires_grad_()
+    for function in (F.gelu, torch.exp, F.softplus):
+        check_against_float64(sw.fuse(function), function, [x])

@@ -156,6 +156,13 @@ class Graph:
         )
 
 
+def subset(formula: Formula, results: Sequence[int]) -> Formula:
+    """The formula of some of its results."""
+    graph = Graph()
+    graph.steps = list(formula.steps)
+    return graph.finish([{block: Value(graph, step) for block, step in formula.results[index]} for index in results])
+
+
 def compact(formula: Formula) -> tuple[Formula, tuple[int, ...]]:
     """Number the operands that a formula reads from zero. Also returns their old numbers."""
     used = tuple(sorted({operand for operand, _ in formula.inputs}))

@@ -52,7 +52,7 @@ def _tanh_gelu(dtype: torch.dtype, x: Value) -> Value:
 def _softplus(dtype: torch.dtype, x: Value, beta: Value, threshold: Value) -> Value:
     linear = x * beta > threshold
     # The inner `where` keeps an overflow in the unused branch out of the gradient.
-    return linear.where(x, linear.where(0, x * beta).apply("exp").apply("log1p") / beta)
+    return linear.where(x, _primitive("exp", dtype, linear.where(0, x * beta)).apply("log1p") * (1 / beta))
 
 
 def _lerp(dtype: torch.dtype, start: Value, end: Value, weight: Value) -> Value:
@@ -80,7 +80,7 @@ OPERATIONS = {
     "sub_scaled": Operation(promoted=2, takes_bool=False, define=lambda dtype, a, b, alpha: a - b * alpha),
     "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
     "silu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("sigmoid", dtype, x)),
-    "gelu": Operation(to_float=True, define=lambda dtype, x: x * 0.5 * (1 + (x * math.sqrt(0.5)).apply("erf"))),
+    "gelu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("normal_cdf", dtype, x)),
     "tanh_gelu": Operation(to_float=True, define=_tanh_gelu),
     "softplus": Operation(to_float=True, promoted=1, autocasts=True, define=_softplus),
     "lerp": Operation(to_float=True, define=_lerp),

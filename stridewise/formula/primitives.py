@@ -64,6 +64,10 @@ def _clamp(g: Value, y: Value, x: Value, low: Value, high: Value) -> Partials:
     return inside.where(g, 0), below.where(g, 0), above.where(g, 0)
 
 
+def _normal_density(exp: str) -> Callable[..., Partials]:
+    return lambda g, y, x: (g * ((-0.5 * x * x).apply(exp) * (1 / math.sqrt(2 * math.pi))),)
+
+
 def _sigmoid_with_subnormals(x: Tensor) -> Tensor:
     # torch.sigmoid gives 0 once exp(-x) overflows, where bf16 still has subnormals.
     return torch.where(x < -80, x.clamp(max=0).exp(), x.sigmoid())
@@ -137,6 +141,9 @@ PRIMITIVES = {
     "erf": Primitive(
         torch.erf, "libdevice.erf({0})", lambda g, y, x: (2 / math.sqrt(math.pi) * (-(x * x)).apply("exp") * g,)
     ),
+    "normal_cdf": Primitive(
+        lambda x: 0.5 * (1 + torch.erf(x * math.sqrt(0.5))), "normal_cdf({0})", _normal_density("exp")
+    ),
     "sigmoid": Primitive(torch.sigmoid, "sigmoid({0})", lambda g, y, x: (g * (1 - y) * y,), True),
     "tanh": Primitive(torch.tanh, "libdevice.tanh({0})", lambda g, y, x: (g * (1 - y * y),), True),
     "relu": Primitive(torch.relu, "maximum({0}, tl.zeros_like({0}))", lambda g, y, x: ((y <= 0).where(0, g),), True),
@@ -145,14 +152,19 @@ PRIMITIVES = {
 # A result that is rounded to a half can use cheaper instructions and stay within 1 ULP.
 PRIMITIVES |= {
     "half_div": PRIMITIVES["div"]._replace(derivative=_division("rough_div")),
+    "half_exp": PRIMITIVES["exp"]._replace(triton="tl.exp({0})"),
+    "half_normal_cdf": PRIMITIVES["normal_cdf"]._replace(
+        triton="rough_normal_cdf({0}, {ptx})", derivative=_normal_density("half_exp")
+    ),
     "fp16_sigmoid": PRIMITIVES["sigmoid"]._replace(triton="rough_sigmoid({0}, {ptx})"),
     "bf16_sigmoid": PRIMITIVES["sigmoid"]._replace(triton="rough_sigmoid({0}, {ptx})", eager=_sigmoid_with_subnormals),
     "fp16_tanh": PRIMITIVES["tanh"]._replace(triton="rough_tanh({0}, {ptx})"),
     "bf16_tanh": PRIMITIVES["tanh"]._replace(triton="hardware_tanh({0}, {ptx})"),
 }
+_EITHER_HALF = {name: f"half_{name}" for name in ("div", "exp", "normal_cdf")}
 HALF_VARIANTS = {
-    torch.float16: {"div": "half_div", "sigmoid": "fp16_sigmoid", "tanh": "fp16_tanh"},
-    torch.bfloat16: {"div": "half_div", "sigmoid": "bf16_sigmoid", "tanh": "bf16_tanh"},
+    torch.float16: {**_EITHER_HALF, "sigmoid": "fp16_sigmoid", "tanh": "fp16_tanh"},
+    torch.bfloat16: {**_EITHER_HALF, "sigmoid": "bf16_sigmoid", "tanh": "bf16_tanh"},
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dtypes import SUPPORTED
+from .dtypes import SUPPORTED, can_cast
 from .operations import OPERATIONS, Term, operate, select
 from .tracing import Trace, refuse
 
@@ -29,7 +29,7 @@ class Symbol(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _REFUSALS:
             refuse(_REFUSALS[name])
@@ -41,10 +41,11 @@ class Symbol(Tensor):
             base, args = base[1:], args[::-1]
         if base not in SPELLINGS or not (getattr(func, "__module__", None) or "torch").startswith("torch"):
             refuse(f"`{name}`, which is not among its elementwise operations")
+        kwargs = {keyword: value for keyword, value in kwargs.items() if value is not None}
         in_place = kwargs.pop("inplace", False) or in_place
         try:
             result = SPELLINGS[base](*args, **kwargs)
-        except TypeError:
+        except (TypeError, KeyError):
             refuse(f"`{name}` with these arguments")
         return overwrite(args[0], result) if in_place else result
 
@@ -70,7 +71,7 @@ def overwrite(target: Any, result: Symbol) -> Symbol:
     """An in-place operation on an intermediate value, which every name for it then sees."""
     if not isinstance(target, Symbol) or target.read_only:
         refuse("an in-place operation on an argument, or on a detached tensor")
-    if not torch.can_cast(result.term.dtype, target.term.dtype):
+    if not can_cast(result.term.dtype, target.term.dtype):
         raise RuntimeError(
             f"result type {result.term.dtype} can't be cast to the desired output type {target.term.dtype}"
         )
@@ -83,6 +84,8 @@ _REFUSALS = {
     "__bool__": "`if` on a tensor (`__bool__`): use `torch.where`",
     "__getitem__": "indexing (`__getitem__`)",
     "__setitem__": "indexing (`__setitem__`)",
+    "__float__": "a tensor's conversion to a Python number (`__float__`)",
+    "__int__": "a tensor's conversion to a Python number (`__int__`)",
     "__set__": "setting a tensor's attribute",
 }
 
@@ -107,13 +110,14 @@ def _cast(input: Symbol, dtype: torch.dtype) -> Symbol:
     return Symbol.of(input.record, term.to(dtype))
 
 
-def _to(input: Symbol, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Symbol:
+def _to(input: Symbol, *args: Any, non_blocking: bool = False, copy: bool = False, **kwargs: Any) -> Symbol:
     for wanted in (*args, *kwargs.values()):
-        if isinstance(wanted, (Tensor, torch.dtype)):
-            input = _cast(input, wanted.dtype if isinstance(wanted, Tensor) else wanted)
-        elif wanted != input.record.device:
+        if isinstance(wanted, (Tensor, torch.dtype, type)):
+            dtype = wanted.dtype if isinstance(wanted, Tensor) else torch.empty(0, dtype=wanted, device="meta").dtype  # type: ignore[arg-type]
+            input = _cast(input, dtype)
+        elif str(wanted) not in (str(input.record.device), input.record.device.type):
             refuse(f"`to({wanted!r})`")
-    return input
+    return Symbol.of(input.record, input.term) if copy else input
 
 
 def _detach(input: Symbol) -> Symbol:
@@ -122,7 +126,8 @@ def _detach(input: Symbol) -> Symbol:
     return Symbol.of(input.record, input.term._replace(value=input.term.value.apply("detach")), read_only=True)
 
 
-def _filled(input: Symbol, fill_value: Any, *, dtype: torch.dtype | None = None) -> Symbol:
+def _filled(input: Symbol, fill_value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Symbol:
+    _to(input, device or input.record.device)
     filled = _term(input.record, fill_value, False).to(dtype or input.term.dtype)
     # Selecting by the input keeps it among what the result's shape depends on.
     value = emit("ne", input, input).term.value.where(filled.value, filled.value)
@@ -157,7 +162,7 @@ def _invert(input: Symbol) -> Symbol:
 
 def _direct(name: str, /, *args: Any, **kwargs: Any) -> Symbol:
     """An operation that has PyTorch's name takes its operands in PyTorch's order."""
-    keywords = ("input", "self", "other", "exponent", "values", "end", "weight", "min", "max")
+    keywords = ("condition", "input", "self", "other", "exponent", "values", "end", "weight", "min", "max")
     if unknown := kwargs.keys() - keywords:
         refuse(f"`{name}` with the argument `{unknown.pop()}`")
     return emit(name, *args, *(kwargs[keyword] for keyword in keywords if keyword in kwargs))
@@ -192,7 +197,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "gelu": lambda input, approximate="none": emit({"none": "gelu", "tanh": "tanh_gelu"}[approximate], input),
     "softplus": lambda input, beta=1.0, threshold=20.0: emit("softplus", input, beta, threshold),
     "clamp": _clamp,
-    "where": lambda condition, input, other: emit("where", condition, input, other),
+    "where": partial(_direct, "where"),
     "where_method": lambda input, condition, other: emit("where", condition, input, other),
     "detach": _detach,
     "clone": lambda input: Symbol.of(input.record, input.term),
@@ -201,6 +206,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "ones_like": partial(_filled, fill_value=1),
     "full_like": _filled,
     "to": _to,
+    "type": lambda input, dtype: _to(input, dtype),
     "dtype": lambda input: input.term.dtype,
     "device": lambda input: input.record.device,
     "is_floating_point": lambda input: input.term.dtype.is_floating_point,
@@ -222,7 +228,7 @@ _ALIASES = {
     "clamp": "clip",
     "invert": "bitwise_not",
     "positive": "pos contiguous",
-    "to": "type type_as",
+    "to": "type_as",
     "lt": "less",
     "le": "less_equal",
     "gt": "greater",

@@ -30,6 +30,11 @@ def refuse(what: str) -> NoReturn:
     raise NotImplementedError(f'sw.fuse cannot fuse {what}\n  File "{path}", line {line}\n    {source}')
 
 
+def _fitting(number: Any) -> Any:
+    """An integer too large for a kernel counts as a float."""
+    return float(number) if type(number) is int and 63 < number.bit_length() < 1024 and number != -(2**63) else number
+
+
 class Trace:
     """Arithmetic on numbers alone stays in Python: it is taped here and replayed on every call."""
 
@@ -47,22 +52,36 @@ class Trace:
         return NumberSymbol(self, len(self.numbers) - 1)
 
     def compute(self, function: Callable[..., Any], *args: Any) -> "NumberSymbol":
-        symbols = [arg if type(arg) is NumberSymbol else self.compute(lambda arg=arg: arg) for arg in args]
-        result = function(*(self.numbers[symbol.index] for symbol in symbols))
+        symbols = [self._symbol(arg) for arg in args]
+        try:
+            result = function(*(self.numbers[symbol.index] for symbol in symbols))
+        except Exception:
+            for symbol in symbols:  # the function may catch this, and go another way
+                symbol.pinned()
+            raise
         self.tape.append((function, tuple(symbol.index for symbol in symbols)))
         return self.argument(result)
 
+    def _symbol(self, number: Any) -> "NumberSymbol":
+        number = self._own(number)
+        return number if type(number) is NumberSymbol else self.compute(lambda: number)
+
+    def _own(self, number: Any) -> Any:
+        """A symbol that outlived another trace is just its value."""
+        return number.pinned() if type(number) is NumberSymbol and number.trace is not self else number
+
     def term(self, number: Any, constant: bool = False) -> Term:
         """A number or number symbol as an operand. `constant` ones are never lifted."""
+        number = self._own(number)
         if type(number) is not NumberSymbol:
             if constant or not self.lifts_constants or len(self.passed) >= _MAX_LIFTED:
-                return constant_term(self.graph, number)
-            number = self.compute(lambda number=number: number)
+                return constant_term(self.graph, _fitting(number))
+            number = self._symbol(number)
         if not isinstance(self.numbers[number.index], (int, float)):
             refuse(f"the number {self.numbers[number.index]!r}")
         if number.index not in self.passed:
             self.passed.append(number.index)
-        dtype = number_dtype(self.numbers[number.index])
+        dtype = number_dtype(_fitting(self.numbers[number.index]))
         return Term(self.graph.input(self.tensors + self.passed.index(number.index), dtype), dtype, NUMBER)
 
     def count_operation(self) -> None:
@@ -76,12 +95,15 @@ class Trace:
         for index in range(len(self.numbers)):
             if index >= len(arguments):
                 function, places = self.tape[index - len(arguments)]
-                numbers.append(function(*[numbers[place] for place in places]))
-            if type(numbers[index]) is not type(self.numbers[index]):
+                try:
+                    numbers.append(function(*[numbers[place] for place in places]))
+                except Exception:
+                    return None
+            if type(_fitting(numbers[index])) is not type(_fitting(self.numbers[index])):
                 return None
             if index in self.guards and repr(numbers[index]) != self.guards[index]:
                 return None
-        return [numbers[index] for index in self.passed]
+        return [_fitting(numbers[index]) for index in self.passed]
 
 
 class NumberSymbol:

@@ -1,7 +1,6 @@
 """Notice when anything that a function can read, besides its arguments, has changed."""
 
 import dis
-import enum
 import functools
 import inspect
 import sys
@@ -15,10 +14,25 @@ import torch
 
 _MAX_WATCHED = 2000
 _MISSING = object()
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, torch.dtype, torch.device)
+_IMMUTABLE = (
+    types.CodeType,
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    np.generic,
+    torch.dtype,
+    torch.device,
+)
 _PURE_PACKAGES = {"torch", "stridewise", "math", "operator", "_operator", "functools", "_functools", "itertools"}
 _PURE_PACKAGES |= {"numpy", "builtins", "typing", "collections", "dataclasses", "enum", "abc", "types"}
 _READS_ANYTHING = {"eval", "exec", "globals", "vars", "open", "input", "next", "__import__", "__dict__", "random"}
+_READS_ANYTHING |= {"item", "tolist"}
+_STATEFUL_PREFIXES = ("rand", "get_", "are_", "is_")  # of torch's functions, such as `get_default_dtype`
 _IMPLICIT = ("__call__", "__init__", "__getattr__", "__getitem__", "__iter__", "__float__", "__bool__", "forward")
 
 
@@ -44,6 +58,7 @@ class Captured:
                 for name in self._names - watched:
                     self._watch_attribute(holder, name)
                 watched |= self._names
+        self._opaque |= id(torch) in self._seen and any(map(_reads_torch_state, self._names))
 
     def changed(self) -> bool:
         if self._opaque:
@@ -65,11 +80,9 @@ class Captured:
     def _watch_attribute(self, holder: Any, name: str) -> None:
         owners = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
         spaces = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
-        if isinstance(holder, torch.nn.Module):
-            spaces += [space for space in vars(holder).values() if isinstance(space, dict) and name in space]
         found = next((place for place, space in enumerate(spaces) if name in space), None)
         if found is None:
-            if name not in _IMPLICIT and self._names & {"getattr", "hasattr"}:
+            if name not in _IMPLICIT and self._names & {"getattr", "hasattr", "AttributeError"}:
                 self._watch(functools.partial(getattr, holder, name, _MISSING))
         elif isinstance(spaces[found][name], types.MemberDescriptorType) and not isinstance(holder, type):
             self._watch(functools.partial(getattr, holder, name, _MISSING))  # a slot
@@ -80,7 +93,7 @@ class Captured:
     def _visit(self, value: Any) -> None:
         if isinstance(value, str) and "getattr" in self._names:
             self._names.add(value)
-        if value is _MISSING or isinstance(value, (*_IMMUTABLE, enum.Enum)) or id(value) in self._seen:
+        if value is _MISSING or isinstance(value, _IMMUTABLE) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         self._opaque |= len(self._seen) + len(self._reads) > _MAX_WATCHED
@@ -103,16 +116,20 @@ class Captured:
             self._opaque |= not inspect.isdatadescriptor(value)
         else:
             self._holders.append((value, set()))
+            if hasattr(value, "__dict__") and any(_is_library(kind.__module__) for kind in type(value).__mro__[:-1]):
+                self._pending.append(vars(value))  # inherited code, which is not read here, may use any of it
 
     def _visit_code(self, value: Any) -> None:
         module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+        if isinstance(value, types.FunctionType):
+            module = value.__globals__.get("__name__", "__main__")  # `functools.wraps` copies `__module__`
         package = (module or "builtins").partition(".")[0]
         if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, (types.ModuleType, type)):
             self._pending.append(value.__self__)
         elif hasattr(value, "__wrapped__") and getattr(value, "__globals__", {}).get("__package__") == __package__:
             self._pending.append(value.__wrapped__)  # another fused function
         elif package in _PURE_PACKAGES:
-            return
+            self._opaque |= package == "torch" and _reads_torch_state(getattr(value, "__name__", ""))
         elif package in sys.stdlib_module_names:
             self._opaque = True
         elif isinstance(value, types.FunctionType):
@@ -132,8 +149,19 @@ class Captured:
         self._opaque |= bool(self._names & _READS_ANYTHING)
         for cell in function.__closure__ or ():
             self._watch(functools.partial(_cell_contents, cell))
-        self._pending += [function.__defaults__, function.__kwdefaults__]
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+            self._watch(functools.partial(getattr, function, attribute))
         self._holders.append((function, set(_IMPLICIT)))
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _PURE_PACKAGES | sys.stdlib_module_names
+
+
+def _reads_torch_state(name: str) -> bool:
+    return (
+        name.startswith(_STATEFUL_PREFIXES) and hasattr(torch, name) and name not in ("is_tensor", "is_floating_point")
+    )
 
 
 def _cell_contents(cell: types.CellType) -> Any:

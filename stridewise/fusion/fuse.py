@@ -80,7 +80,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             numbers.append(x)
             kinds.append(type(x))
         else:
-            kinds.append(x if isinstance(x, _STATIC) else None)
+            kinds.append(x if isinstance(x, _STATIC) else object)
             watchable = watchable and isinstance(x, _STATIC)
     symbolic_sizes = not watchable and any(isinstance(x, (torch.SymInt, torch.SymFloat)) for x in leaves)
     if not tensors or unsupported(leaves) or symbolic_sizes:

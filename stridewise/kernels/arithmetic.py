@@ -133,30 +133,44 @@ def _instruction(TEXT: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _rough_inverse(addend: tl.constexpr, exponent: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """1 / (addend + 2 ** exponent), to about 21 bits."""
-    if PTX:
-        result = _instruction(
-            "rcp.approx.ftz.f32 $0, $1;", addend + _instruction("ex2.approx.ftz.f32 $0, $1;", exponent)
-        )
-    else:
-        result = 1 / (addend + tl.exp2(exponent))
-    return result
+def _rough_reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return _instruction("rcp.approx.ftz.f32 $0, $1;", x) if PTX else 1 / x
+
+
+@device_function
+def _rough_exp2(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return _instruction("ex2.approx.ftz.f32 $0, $1;", x) if PTX else tl.exp2(x)
 
 
 @device_function
 def rough_sigmoid(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     # Scaling both terms by 2 ** -16 delays the overflow until the result is below bf16's subnormals.
-    return _rough_inverse(2.0**-16, tl.fma(x, -_LOG2_E, -16.0), PTX) * 2.0**-16
+    return _rough_reciprocal(2.0**-16 + _rough_exp2(tl.fma(x, -_LOG2_E, -16.0), PTX), PTX) * 2.0**-16
 
 
 @device_function
 def rough_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     # Near zero the subtraction cancels, and tanh(x) is x to 13 bits.
-    return tl.where(tl.abs(x) < 2.0**-6, x, 1 - 2 * _rough_inverse(1.0, x * (2 * _LOG2_E), PTX))
+    return tl.where(tl.abs(x) < 2.0**-6, x, 1 - 2 * _rough_reciprocal(1 + _rough_exp2(x * (2 * _LOG2_E), PTX), PTX))
 
 
 @device_function
 def hardware_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Good to 11 bits: enough for bf16, not for fp16."""
     return _instruction("tanh.approx.f32 $0, $1;", x) if PTX else rough_tanh(x, PTX)
+
+
+@device_function
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 * (1 + libdevice.erf(x * 0.7071067811865476))
+
+
+@device_function
+def rough_normal_cdf(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Abramowitz and Stegun's 26.2.17. Its error of 7.5e-8 is about that of 1 + erf in fp32."""
+    t = _rough_reciprocal(tl.fma(tl.abs(x), 0.2316419, 1.0), PTX)
+    series = tl.fma(
+        tl.fma(tl.fma(tl.fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.319381530
+    )
+    tail = series * t * _rough_exp2(tl.fma(x * x, -0.5 * _LOG2_E, -1.3257480647361593), PTX)  # log2(sqrt(2 pi))
+    return tl.where(x < 0, tail, 1 - tail)

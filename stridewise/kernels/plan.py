@@ -7,14 +7,15 @@ import torch
 
 from ..formula.call import Call, Spec, resized
 from ..formula.dtypes import compute_dtype
-from ..formula.graph import Formula, Graph
+from ..formula.graph import Formula, Graph, subset
 from ..formula.shapes import Shape, broadcast_strides
 from .arguments import geometry, program_axis
 from .choice import choose_finish, choose_map, choose_softmax, choose_sum
-from .space import VECTOR_BYTES, Axis, Dim, Port, Space, is_constant, merged
+from .space import VECTOR_BYTES, Axis, Dim, Port, Space, is_constant, length, merged
 from .tiling import Tiling
 
 H100_MULTIPROCESSORS = 132  # assumed where there is no GPU to ask
+_SMALL_SCRATCH = 1 << 15  # elements, which cost less than another launch
 
 
 class Memory(NamedTuple):
@@ -45,50 +46,65 @@ class Launch(NamedTuple):
 
 
 class Plan(NamedTuple):
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch, ...] = ()
     partials: tuple[tuple[int, torch.dtype], ...] = ()  # sizes and dtypes of the scratch tensors
-
-    @property
-    def floor_bytes(self) -> int:
-        """Each input read once and each output written once."""
-        return self.launches[0].bytes if self.launches else 0
+    floor_bytes: int = 0  # each input read once and each output written once
 
     @property
     def bytes(self) -> int:
-        return self.floor_bytes + 2 * sum(size * dtype.itemsize for size, dtype in self.partials)
+        passes = sum(launch.bytes for launch in self.launches if launch.tiling.kind != "finish")
+        return passes + 2 * sum(size * dtype.itemsize for size, dtype in self.partials)
 
 
 def plan(call: Call, memory: Sequence[Memory | None], multiprocessors: int) -> Plan:
     """`memory` describes the operands, None for those passed by value, and then the outputs."""
     if 0 in call.shape:
-        return Plan(())
-    scalars = tuple(operand for operand, _ in call.formula.inputs if memory[operand] is None)
-    ports, strides = _ports(call, memory)
-    if call.kernel != "map":
-        across = Space.of(resized(call.shape, call.dim, 1), ports, strides)
-        rows = (Dim(call.shape[call.dim], tuple(own[call.dim] for own in strides)),)
-        space = Space(across.ports, rows + across.dims)
-        tiling = choose_softmax(space, rows, len(call.formula.results))
-    else:
-        space = Space.of(call.shape, ports, strides)
-        if space.summed:
-            return _sum_plan(call.formula, scalars, space, len(memory), multiprocessors)
-        tiling = choose_map(space)
-    return Plan((_launch(call.kernel, call.formula, scalars, space, tiling),))
+        return Plan()
+    if call.kernel == "map":
+        return _map_plan(call, memory, range(len(call.outputs)), len(memory), multiprocessors)
+    scalars, ports, strides = _operands(call, call.formula, memory, [0])
+    across = Space.of(resized(call.shape, call.dim, 1), ports, strides)
+    rows = (Dim(call.shape[call.dim], tuple(own[call.dim] for own in strides)),)
+    space = Space(across.ports, rows + across.dims)
+    launch = _launch(call.kernel, call.formula, scalars, space, choose_softmax(space, rows, len(call.formula.results)))
+    return Plan((launch,), (), launch.bytes)
 
 
-def _ports(call: Call, memory: Sequence[Memory | None]) -> tuple[list[Port], list[Shape]]:
+def _map_plan(
+    call: Call, memory: Sequence[Memory | None], outputs: Sequence[int], tensors: int, multiprocessors: int
+) -> Plan:
+    formula = subset(call.formula, outputs)
+    scalars, ports, strides = _operands(call, formula, memory, outputs)
+    space = Space.of(call.shape, ports, strides, len(formula.steps))
+    if not space.summed:
+        launch = _launch("map", formula, scalars, space, choose_map(space))
+        return Plan((launch,), (), launch.bytes)
+    tiling = choose_sum(space, multiprocessors)
+    worst = max(space.summed, key=tiling.partial_elements)
+    apart = ports[worst].tensor - len(call.inputs)
+    if len(outputs) > 1 and tiling.partial_elements(worst) > max(length(space.dims) // 3, _SMALL_SCRATCH):
+        # No tile sums this output together with the others. A pass of its own is cheaper than full-size scratch.
+        first = _map_plan(call, memory, [index for index in outputs if index != apart], tensors, multiprocessors)
+        second = _map_plan(call, memory, [apart], tensors + len(first.partials), multiprocessors)
+        floor = sum(map(space.bytes, range(len(ports))))
+        return Plan(first.launches + second.launches, first.partials + second.partials, floor)
+    return _sum_plan(formula, scalars, space, tiling, tensors, multiprocessors)
+
+
+def _operands(
+    call: Call, formula: Formula, memory: Sequence[Memory | None], outputs: Sequence[int]
+) -> tuple[tuple[int, ...], list[Port], list[Shape]]:
+    """The operands passed by value, and the ports with their strides over the call's shape."""
     specs: tuple[Spec, ...] = call.inputs + call.outputs
-    results = call.formula.results[: len(call.outputs)]
-    written = [(tensor, block) for tensor, blocks in enumerate(results, len(call.inputs)) for block, _ in blocks]
+    written = [(len(call.inputs) + index, block) for index in outputs for block, _ in call.formula.results[index]]
     ports, strides = [], []
-    for tensor, block in call.formula.inputs + written:
+    for tensor, block in formula.inputs + written:
         if (own := memory[tensor]) is not None:
             shape = specs[tensor].block_shape(call.dim)
             start = block * shape[call.dim] * own.strides[call.dim] if block else 0
             ports.append(Port(tensor, specs[tensor].dtype, tensor >= len(call.inputs), own.alignment, start))
             strides.append(broadcast_strides(call.shape, shape, own.strides))
-    return ports, strides
+    return tuple(operand for operand, _ in formula.inputs if memory[operand] is None), ports, strides
 
 
 def _launch(
@@ -98,9 +114,10 @@ def _launch(
     return Launch(kernel, formula, scalars, space, tiling, geometry(space, tiling, programs))
 
 
-def _sum_plan(formula: Formula, scalars: tuple[int, ...], space: Space, tensors: int, multiprocessors: int) -> Plan:
+def _sum_plan(
+    formula: Formula, scalars: tuple[int, ...], space: Space, tiling: Tiling, tensors: int, multiprocessors: int
+) -> Plan:
     """Send each sum that one launch cannot complete to a scratch tensor, and add a launch that sums that."""
-    tiling = choose_sum(space, multiprocessors)
     programs = program_axis(tiling, len(space.ports))
     ports, finishes = list(space.ports), []
     partials: list[tuple[int, torch.dtype]] = []
@@ -113,8 +130,8 @@ def _sum_plan(formula: Formula, scalars: tuple[int, ...], space: Space, tensors:
             identity = graph.finish([{0: graph.input(0, scratch.dtype)}])
             finishes.append(_launch("map", identity, (), rest, choose_finish(rest, multiprocessors)))
             ports[port] = scratch._replace(is_output=True)
-    main = _launch("map", formula, scalars, Space(tuple(ports), space.dims), tiling, programs)
-    return Plan((main, *finishes), tuple(partials))
+    main = _launch("map", formula, scalars, space._replace(ports=tuple(ports)), tiling, programs)
+    return Plan((main, *finishes), tuple(partials), sum(map(space.bytes, range(len(ports)))))
 
 
 def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, Axis]:

@@ -33,7 +33,7 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
         for own, spec in zip(memory, call.inputs + call.outputs, strict=True)
     ):
         raise RuntimeError("a tensor's address is not a multiple of its element size")
-    launches, partials = plan(call, memory, compiler.multiprocessors(device))
+    launches, partials, _ = plan(call, memory, compiler.multiprocessors(device))
     steps = [
         (
             compiler.starter(launch, device),

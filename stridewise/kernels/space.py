@@ -10,6 +10,7 @@ import torch
 from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
+_VERY_LONG = 400
 
 
 class Port(NamedTuple):
@@ -61,15 +62,16 @@ def merged(dims: Sequence[Dim]) -> Axis:
 class Space(NamedTuple):
     ports: tuple[Port, ...]  # inputs first
     dims: Axis
+    steps: int = 0  # of the formula
 
     @classmethod
-    def of(cls, shape: Shape, ports: Sequence[Port], strides: Sequence[Shape]) -> "Space":
+    def of(cls, shape: Shape, ports: Sequence[Port], strides: Sequence[Shape], steps: int = 0) -> "Space":
         def importance(port: int) -> tuple[int, bool]:
             return math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride), ports[port].is_output
 
         deciding = sorted(range(len(ports)), key=importance, reverse=True)
         order = dimension_order(shape, [strides[port] for port in deciding])
-        return cls(tuple(ports), merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in order]))
+        return cls(tuple(ports), merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in order]), steps)
 
     @property
     def large(self) -> list[int]:
@@ -86,7 +88,8 @@ class Space(NamedTuple):
     def lanes(self) -> int:
         """Neighbouring elements that one thread takes: a vector of the narrowest large tensor."""
         sizes = [self.ports[port].dtype.itemsize for port in self.large]
-        return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
+        # A very long formula is bound by arithmetic, and each lane is another copy of it to compile.
+        return 1 if self.steps > _VERY_LONG else min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
 
     def bytes(self, port: int) -> int:
         return elements(self.dims, port) * self.ports[port].dtype.itemsize

@@ -11,6 +11,7 @@ from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, lengt
 from .tuning import TABLE
 
 WARP = 32
+_LONG = 60  # steps of a formula that keep a thread busy with one vector
 _TINY = 1024  # elements below which the tile's shape is not worth another compilation
 
 
@@ -76,7 +77,7 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
     tuning = TABLE[kind]
     # Many tensors already keep many loads in flight, and need the registers.
     vectors = max(1, tuning.vectors // ceil_div(len(space.large) + len(space.summed), 4))
-    area = tuning.warps * WARP * vectors * space.lanes
+    area = tuning.warps * WARP * (1 if space.steps > _LONG else vectors) * space.lanes
     if not rows:
         return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, 1, limit)
     rows_inner = space.dims[0] == rows[0]
