@@ -10,7 +10,6 @@ from bench.workers import run_jobs
 from .helpers import run_python
 
 pytestmark = pytest.mark.no_kernels
-NARROW_BACKWARD = {"odd-width normalizer (div)"}
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
@@ -24,6 +23,4 @@ def test_large_tensors_get_16_byte_accesses_and_nothing_spills(dtype):
     assert len(results.of_kind({"records": records}, "counted")) == 2 * len(CASES)
     for record in records:
         assert all(kernel["spilled_bytes"] == 0 for kernel in record["kernels"]), record
-        if record["case"] not in NARROW_BACKWARD or record["direction"] == "forward":
-            main = record["kernels"][0]
-            assert main["accesses"].get("16", 0) >= main["vectors"], record
+        assert record["kernels"][0]["accesses"].get("16", 0) >= record["kernels"][0]["vectors"], record

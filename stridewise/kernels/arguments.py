@@ -27,7 +27,7 @@ def program_axis(tiling: Tiling, ports: int) -> Axis:
 
 
 def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
-    """The kernels' arguments `layouts, programs, rows, columns, span, limit`."""
+    """The kernels' arguments `layouts, programs, rows, columns, steps, limit, peel`."""
     ports = range(len(space.ports))
     dims = (*programs, *tiling.rows, *tiling.columns)
     reach = [space.ports[p].start + sum((dim.size - 1) * dim.strides[p] for dim in dims) for p in ports]
@@ -37,6 +37,9 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
         reach.append(tiling.limit + (overhang if tiling.rows else 0) * length(tiling.columns))
     index = "i32" if max(reach) < _INT32_LIMIT else "i64"
     widths = [tiling.access_width(space, port) for port in ports]
+    peel = () if tiling.peeled is None else (tiling.peeled, tuple(widths))
+    if peel:  # then only the kernel's own arithmetic makes a start aligned
+        widths = [1] * len(widths)
 
     def layout(port: int) -> tuple[Any, ...]:
         start = space.ports[port].start
@@ -62,6 +65,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
         tile_axis(tiling.columns, tiling.column_tile),
         Runtime(index, ceil_div(tiling.span, tiling.row_tile)),
         None if tiling.limit is None else Runtime(index, tiling.limit),
+        peel,
     )
 
 

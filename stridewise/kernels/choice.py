@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
-from .tiling import WARP, Tiling, ceil_div, folded, next_power_of_2, tiled
+from .tiling import WARP, Tiling, ceil_div, folded, next_power_of_2, peeled, tiled
 from .tuning import TABLE
 
 _SMALL = 1 << 15  # elements below which a launch costs more than any layout
@@ -84,6 +84,8 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
     shared = [_summed_by(dims, group) for group in groups]
     # Leaving an odd innermost dimension to the second launch lets the first use whole vectors.
     shared += [_without(rows, dims[:1]) for rows in shared if dims[0].size % space.lanes]
+    if dims[0].size % space.lanes and length(dims) > _SMALL and all(is_constant(dims[:1], port) for port in summed):
+        yield from filter(None, [peeled(space)])
     for rows in filter(None, dict.fromkeys(shared)):
         rest = _without(dims, rows)
         kind = "sum_along" if rows[0] is dims[0] else "sum_across"

@@ -117,7 +117,7 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     constants = (formula, sum(not port.is_output for port in ports), tiling.span > tiling.row_tile)
     if launch.kernel == "map":
         return map_kernel, (pointers, scalars, *launch.geometry, *constants)
-    return softmax_kernel, (pointers, scalars, *launch.geometry[:-1], launch.kernel == "softmax_backward", *constants)
+    return softmax_kernel, (pointers, scalars, *launch.geometry[:-2], launch.kernel == "softmax_backward", *constants)
 
 
 def _mapped(tree: Any, runtime: Callable[[Runtime], Any], constant: Callable[[Any], Any] | None = None) -> Any:

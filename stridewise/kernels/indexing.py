@@ -42,18 +42,27 @@ def tile_addresses(base: tl.tensor, place: tl.tuple, row_strides: tl.tuple) -> t
 
 
 @device_function
-def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: tl.tuple) -> tl.tuple:
-    """This program's addresses in row 0 of each port, its columns, and which chunk of rows it has."""
+def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: tl.tuple, peel: tl.tuple) -> tl.tuple:
+    """This program's addresses in row 0 of each port, its columns, its chunk of rows, and the rows peeled off.
+
+    `peel` is empty, or `(port, widths)`: row 0 then moves up to where that port's vectors start.
+    """
     program = coordinates(tl.program_id(0).to(columns[0].dtype), programs, 1)
     first = program[1] * columns[3]
     tl.assume(first >= 0)
     column = first + tl.arange(0, columns[3])
     place = coordinates(column, columns[1], columns[2])
+    head = first * 0
+    if len(peel) > 0:
+        head = -(offset(program, layouts[peel[0]][1]) + layouts[peel[0]][0]) & (peel[1][peel[0]] - 1)
     bases = ()
     for p in tl.static_range(len(pointers)):
-        origin = pointers[p] + layouts[p][0] + offset(program, layouts[p][1])
+        start = offset(program, layouts[p][1]) + layouts[p][0]
+        if len(peel) > 0 and len(layouts[p][2]) > 0:
+            start = (start + head * layouts[p][2][0]) // peel[1][p] * peel[1][p]  # exact, and now known to be aligned
+        origin = pointers[p] + start
         bases += (origin + offset(place, layouts[p][3]) if len(layouts[p][3]) > 0 else origin,)
-    return bases, first, column, program[2]
+    return bases, first, column, program[2], head
 
 
 @device_function

@@ -38,6 +38,15 @@ def _step(
     return updated
 
 
+@device_function
+def _zeros(pointers: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr) -> tl.tuple:
+    """A total for each output. The compiler drops those of outputs that are stored."""
+    totals = ()
+    for p in tl.static_range(INPUTS, len(pointers)):
+        totals += (tl.zeros((ROWS, COLUMNS), tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
+    return totals
+
+
 @triton.jit
 def map_kernel(
     pointers: tl.tuple,
@@ -48,24 +57,30 @@ def map_kernel(
     columns: tl.tuple,
     steps: tl.tensor,
     limit: tl.tensor,
+    peel: tl.tuple,
     FORMULA: tl.constexpr,
     INPUTS: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    bases, first_column, column, chunk = locate(pointers, layouts, programs, columns)
+    bases, first_column, column, chunk, head = locate(pointers, layouts, programs, columns, peel)
     column_mask = column < columns[0]
     fixed = load_fixed(bases, layouts, column_mask, INPUTS)
-    totals = ()
-    for p in tl.static_range(INPUTS, len(pointers)):
-        totals += (
-            tl.zeros((rows[3], columns[3]), tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),
-        )
+    totals = _zeros(pointers, rows[3], columns[3], INPUTS)
+    size = rows[0]
+    if len(peel) > 0:
+        size = (size - head) // peel[1][peel[0]] * peel[1][peel[0]]
+        # The rows before the first whole vector and after the last.
+        edge = tl.arange(0, 2 * peel[1][peel[0]]) - peel[1][peel[0]]
+        edge = edge + tl.where(edge < 0, 0, size)
+        edge_mask = (edge >= 0 - head) & (edge < rows[0] - head) & (chunk == 0)
+        edges = _zeros(pointers, 2 * peel[1][peel[0]], 1, INPUTS)
+        edges = _step(bases, layouts, fixed, scalars, (edge,), edge_mask, edge_mask[:, None], edges, FORMULA)
 
     first_step = chunk * steps if LOOPS else chunk
-    for step in range(loop_bound(tl.minimum(steps, tl.cdiv(rows[0], rows[3]) - first_step)) if LOOPS else 1):
+    for step in range(loop_bound(tl.minimum(steps, tl.cdiv(size, rows[3]) - first_step)) if LOOPS else 1):
         first_row = (first_step + step) * rows[3]
         place = row_tile(first_row, rows)
-        row_mask = place[0] < rows[0]
+        row_mask = place[0] < size
         mask = row_mask[:, None] & column_mask[None, :]
         if limit is None or (first_row + rows[3] - 1) * columns[0] + first_column + columns[3] <= limit:
             totals = _step(bases, layouts, fixed, scalars, place, row_mask, mask, totals, FORMULA)
@@ -77,6 +92,8 @@ def map_kernel(
     for p in tl.static_range(INPUTS, len(pointers)):
         if len(layouts[p][2]) == 0:
             column_sums = tl.sum(totals[p - INPUTS], 0)
+            if len(peel) > 0:
+                column_sums += tl.sum(edges[p - INPUTS], 0)
             if len(layouts[p][3]) == 0:
                 store(bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
             else:

@@ -83,7 +83,7 @@ def softmax_kernel(
     INPUTS: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    bases, _, column, _ = locate(pointers, layouts, programs, columns)
+    bases, _, column, _, _ = locate(pointers, layouts, programs, columns, ())
     column_mask = column < columns[0]
     fixed = load_fixed(bases, layouts, column_mask, INPUTS)
     if BACKWARD:

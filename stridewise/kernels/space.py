@@ -22,6 +22,10 @@ class Port(NamedTuple):
     alignment: int = VECTOR_BYTES  # of the tensor's address, in bytes
     start: int = 0  # of the block, in elements
 
+    @property
+    def aligned_elements(self) -> int:
+        return self.alignment // self.dtype.itemsize
+
 
 class Dim(NamedTuple):
     size: int

@@ -12,6 +12,7 @@ from .tuning import TABLE
 
 WARP = 32
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
+_MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _TINY = 1024  # elements below which the tile's shape is not worth another compilation
 
 
@@ -26,6 +27,8 @@ class Tiling(NamedTuple):
     span: int  # rows a program
     # Where the last vector or folded row is partly filled: the true count of rows times columns.
     limit: int | None = None
+    # Where rows lie along memory but start anywhere: the port whose first and last few elements are taken apart.
+    peeled: int | None = None
 
     @property
     def chunks(self) -> int:
@@ -42,6 +45,11 @@ class Tiling(NamedTuple):
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
         own = space.ports[port]
+        if self.peeled is not None:
+            gaps = [dim.strides[port] - dim.strides[self.peeled] for dim in self.batch]
+            lead = space.ports[self.peeled]
+            aligned = math.gcd(own.aligned_elements, lead.aligned_elements, own.start - lead.start, *gaps)
+            return math.gcd(space.lanes, aligned) if self.rows[0].strides[port] == 1 else 1
         for axis, other, tile in (
             (self.columns, self.rows, self.column_tile),
             (self.rows, self.columns, self.row_tile),
@@ -50,7 +58,7 @@ class Tiling(NamedTuple):
                 run, across = (axis, ()) if is_linear(axis, port) else (axis[:1], axis[1:])
                 whole = 0 if self.limit is not None and run is self.columns else length(run)
                 strides = (dim.strides[port] for dim in (*across, *other, *self.batch))
-                return math.gcd(space.lanes, own.alignment // own.dtype.itemsize, own.start, tile, whole, *strides)
+                return math.gcd(space.lanes, own.aligned_elements, own.start, tile, whole, *strides)
         return 1
 
     def partial_elements(self, port: int) -> int:
@@ -82,7 +90,7 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
         return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, 1, limit)
     rows_inner = space.dims[0] == rows[0]
     inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
-    if inner * outer <= _TINY:
+    if length(space.dims) <= _TINY:
         inner_tile = outer_tile = 32
     else:
         inner_tile = _least_padding(inner, min(area, tuning.run_bytes * space.lanes // VECTOR_BYTES), 8 * space.lanes)
@@ -94,13 +102,26 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
 
 def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
     """Join several rows into one whose length is a whole number of vectors."""
-    factor = 2 * space.lanes // math.gcd(length(columns), 2 * space.lanes)
     (size, strides), *outer = rows
+    unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
+    factor = unit // math.gcd(length(columns), unit)
     if factor == 1 or size < factor or (size % factor and outer):
         return None
     fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
     limit = size * length(columns) if size % factor else None
     return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
+
+
+def peeled(space: Space) -> Tiling | None:
+    """Each program walks one run of the innermost dimension, from its first aligned element."""
+    rows, batch = space.dims[:1], space.dims[1:]
+    lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
+    if rows[0].strides[lead] != 1 or rows[0].size < WARP * space.lanes // 2:
+        return None
+    tiling = tiled("sum_along", space, batch, rows, ())
+    tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
+    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * TABLE["sum_along"].vectors)))
+    return tiling._replace(row_tile=tile, column_tile=1, span=tile, warps=warps, peeled=lead)
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:
