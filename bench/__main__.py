@@ -43,7 +43,7 @@ def _measure(options: argparse.Namespace) -> list[Record]:
         jobs += [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
         return run_jobs(jobs)
     jobs = [TrainingStep(name, way, "cpu") for name in models for way in (OURS, "eager")]
-    jobs += [Row(name, dtype, 4096, "cpu", peers=False) for name, dtype in cases]
+    jobs += [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
     counts = [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
     return run_jobs(jobs, {"TRITON_INTERPRET": "1"}) + run_jobs(counts, {"TRITON_INTERPRET": "0"})
 

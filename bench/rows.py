@@ -58,6 +58,7 @@ class Row:
     size: int
     device: str
     peers: bool = True
+    timed: bool = True
     functions: dict[str, Function] = field(default_factory=dict, repr=False)
     errors: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -98,10 +99,10 @@ class Row:
         }
         identity["shapes"] = [list(x.shape) for x in inputs]
         records = [{**identity, "implementation": name, "error": error} for name, error in self.errors.items()]
-        if self.device != "cuda":
+        if not self.timed:
             return [*records, {**identity, "kind": "checked"}]
-        timed = {name: function for name, function in self.functions.items() if name not in self.errors}
-        for name, function in timed.items():
+        correct = {name: function for name, function in self.functions.items() if name not in self.errors}
+        for name, function in correct.items():
             with _context(name):
                 both = steps(function, inputs)
             for way, step in both.items():

@@ -35,41 +35,36 @@ def test_a_wrong_result_is_reported_and_not_timed(monkeypatch):
 
 
 @pytest.mark.no_kernels
-def test_the_committed_results_open_and_give_the_committed_report(tmp_path):
-    data = results.load(ROOT / "bench/results/h100/results.json")
-    assert report.markdown(data) == (ROOT / "bench/results/h100/report.md").read_text()
-    plots.draw(data, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bandwidth.png", "sizes.png"]
+@pytest.mark.parametrize("path", sorted(ROOT.glob("bench/results/*/results.json")), ids=lambda path: path.parent.name)
+def test_committed_results_open_and_give_the_committed_report(path, tmp_path):
+    data = results.load(path)
+    assert report.markdown(data) == path.with_name("report.md").read_text()
     (tmp_path / "new.json").write_text(json.dumps({**data, "format_version": 99}))
     with pytest.raises(ValueError, match="version 99"):
         results.load(tmp_path / "new.json")
 
 
-@pytest.mark.no_kernels
-def test_a_loss_is_listed_and_a_tie_is_not():
-    def timed(case, name, time):
-        times = [time, time * 0.99, time * 1.01]
-        identity = {
-            "kind": "row",
-            "case": case,
-            "group": "dense",
-            "dtype": "bf16",
-            "size": 1 << 30,
-            "direction": "forward",
-        }
-        return {**identity, "implementation": name, "kernel_us": times, "call_us": times, "peak_bytes": 1}
+def test_a_loss_is_listed_and_plotted_and_a_tie_is_not_listed(monkeypatch, tmp_path):
+    """The timers are stand-ins, so that the path from a row to the report runs without a GPU."""
+    forward_and_backward = iter([125, 102, 100, 100, 100, 100])  # ours, eager, the copy
 
-    records = [
-        timed(case, name, ours if name == "stridewise" else 100)
-        for case, ours in (("slow", 125), ("level", 102))
-        for name in ("stridewise", "eager", "copy")
-    ]
-    text = report.markdown({"gpu": "a GPU", "date": "", "versions": {}, "records": records})
-    assert (
-        "| slow | bf16 | 1 GB | forward | eager | 0.80 |" in text
-        and "| slow | bf16 | 1 GB | forward | 0.9 of copy | 0.80 |" in text
-    )
-    assert "| 0 / 1 / 1 |" in text
+    def timed(self, name, step):
+        step()
+        time = next(forward_and_backward)
+        times = [time, time * 0.99, time * 1.01]
+        return {"implementation": name, "kernel_us": times, "call_us": times, "peak_bytes": 1}
+
+    monkeypatch.setattr(rows.Row, "_timed", timed)
+    row = rows.Row("tanh", "bf16", 4096, DEVICE, peers=False)
+    row.prepare()
+    records = [{**record, "size": 1 << 30} for record in row.measure()]
+    data = {**results.save(tmp_path / "results.json", records), "gpu": "stand-in"}
+    text = report.markdown(data)
+    assert "| tanh | bf16 | 1 GB | forward | eager | 0.80 |" in text
+    assert "| tanh | bf16 | 1 GB | forward | 0.9 of copy | 0.80 |" in text
+    assert "| tanh | bf16 | 1 GB | backward |" not in text and "| 0 / 1 / 1 |" in text
+    plots.draw(data, tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["bandwidth.png", "sizes.png"]
 
 
 @pytest.mark.parametrize("kind", sweep.SWEEPS)
