@@ -56,7 +56,7 @@ def _bandwidth(rows: dict[Any, Any], gpu: str) -> Figure:
     )
     figure, panels = _by_case(cases, len(views), title)
     for panel, (dtype, way) in zip(panels, views, strict=True):
-        panel.set(title=f"{dtype} {way}", xlim=(0, 1.15))
+        panel.set(title=f"{dtype} {way}")
         panel.axvline(1, color="black", linewidth=0.8)
         for name, (color, marker) in _STYLES.items():
             found = [(place, rows.get((dtype, size, way, case), {})) for place, case in enumerate(cases)]
@@ -65,9 +65,8 @@ def _bandwidth(rows: dict[Any, Any], gpu: str) -> Figure:
             ]
             if points:
                 shares, places = zip(*points, strict=True)
-                panel.scatter(
-                    [min(x, 1.14) for x in shares], places, 60 if name == OURS else 22, color, marker=marker, label=name
-                )
+                panel.scatter(shares, places, 60 if name == OURS else 22, color, marker=marker, label=name)
+    panels[0].set_xlim(left=0)
     _legend(figure)
     return figure
 
@@ -93,6 +92,7 @@ def _sizes(rows: dict[Any, Any], gpu: str) -> Figure:
                 title=f"{way}, {label}", yscale="log", xticks=range(len(sizes)), xticklabels=map(size_name, sizes)
             )
             panel.set_yticks([0.25, 0.5, 1, 2, 4, 8, 16], ["0.25", "0.5", "1", "2", "4", "8", "16"])
+            panel.set_xlim(-0.5, len(sizes) - 0.5)
             panel.minorticks_off()
             panel.axhline(1, color="black", linewidth=0.8)
     _legend(figure)
