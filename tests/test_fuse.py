@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from bench.cases import dynamic_tanh, modulate
+from stridewise.autograd.execution import forget_all
 from stridewise.formula.tracing import MAX_OPERATIONS
 
 from .helpers import (
@@ -155,6 +156,7 @@ def test_new_sizes_and_numbers_do_not_retrace(launches):
 
     fused, calls = counting(step)
     for size, beta, count in [(4, 0.9, 1), (8, 0.5, 2), (12, 1.0, 16)]:
+        forget_all()  # as enough other shapes would
         x, y = randn(size), randn(size)
         assert_close(fused(x, y, beta, count), step(x, y, beta, count))
     assert len(calls) == len({launch.formula for launch in launches}) == 1

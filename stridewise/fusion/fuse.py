@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..autograd.execution import cached, remember
 from ..formula.call import Call, common_device, map_call
 from ..formula.dtypes import kind_of
 from ..formula.eager import evaluate_formula
@@ -26,7 +25,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MAX_TENSORS = 64
-_TRACES_A_SIGNATURE = 8
+_MAX_SIGNATURES, _TRACES_A_SIGNATURE = 256, 8
 _STATIC = (type(None), bool, str, torch.dtype, torch.device)
 
 
@@ -53,16 +52,18 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
     if not callable(function):
         raise TypeError(f"fuse() takes a function, not {type(function).__name__}")
 
+    known: dict[Any, Any] = {}  # by signature: what the function had captured, and its traces
+
     @functools.wraps(function, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        return _call(function, args, kwargs)  # type: ignore[no-any-return]
+        return _call(function, known, args, kwargs)  # type: ignore[no-any-return]
 
     return fused
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves, nesting = [*args, *kwargs.values()], None
     if any(isinstance(x, (tuple, list, dict)) for x in leaves):
         leaves, nesting = internals.tree_flatten((args, kwargs))
@@ -95,14 +96,16 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
     device = common_device(tensors)
     autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    key = (function, tuple(kinds), tuple(kwargs), repr(nesting), device, autocast, torch.get_default_dtype())
-    captured, traces = cached(key) or (None, ())
+    key = (tuple(kinds), tuple(kwargs), repr(nesting), device, autocast, torch.get_default_dtype())
+    captured, traces = known.get(key, (None, ()))
     usable = traces if watchable and captured is not None and not captured.changed() else ()
     for traced in usable:
         if (passed := traced.trace.replay(numbers)) is not None:
             return _run(traced, (*tensors, *passed))
     traced = _trace(call_on, leaves, Trace(len(tensors), device, lifts_constants=bool(traces)))
-    remember(key, (Captured(function), (traced, *usable[: _TRACES_A_SIGNATURE - 1])))
+    if len(known) >= _MAX_SIGNATURES:
+        known.clear()
+    known[key] = Captured(function), (traced, *usable[: _TRACES_A_SIGNATURE - 1])
     return _run(traced, (*tensors, *traced.trace.replay(numbers)))  # type: ignore[misc]
 
 
