@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 import re
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from .models import MODELS, Overheads, TrainingStep
 from .rows import OURS, Row
 from .workers import Job, Record, run_jobs
 
-_SIZES = "4KB,1MB,16MB,256MB,1GB"
+_SIZES = "256MB,4KB,16MB,1GB,1MB"  # in order of importance, for when time runs out
 
 
 def _sizes(text: str) -> list[int]:
@@ -41,7 +42,7 @@ def _measure(options: argparse.Namespace) -> list[Record]:
         jobs = [TrainingStep(name, way, "cuda") for name in models for way in (OURS, "eager", "torch.compile")]
         jobs += [Overheads()] if chosen("overheads") else []
         jobs += [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
-        return run_jobs(jobs)
+        return run_jobs(jobs, seconds=options.minutes * 60)
     jobs = [TrainingStep(name, way, "cpu") for name in models for way in (OURS, "eager")]
     jobs += [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
     counts = [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
@@ -58,6 +59,7 @@ def main() -> int:
     parser.add_argument(
         "--sizes", type=_sizes, default=_SIZES, help="bytes that a forward moves (default: %(default)s)"
     )
+    parser.add_argument("--minutes", type=float, default=math.inf, help="on a GPU, report what is done by about then")
     parser.add_argument("--render", type=Path, metavar="FILE", help="report on this data file instead of measuring")
     options = parser.parse_args()
     if options.render:

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parent.parent
+_REPORT_SECONDS = 30
 
 
 def run_logged(arguments: list[str], log: Path, seconds: float) -> str:
@@ -43,6 +44,8 @@ def main() -> int:
     }
     for name, (arguments, share) in stages.items():
         seconds = min(share * total, deadline - time.monotonic())
+        if name == "bench":  # so that it writes what it has before it would be killed
+            arguments = [*arguments, "--minutes", str((seconds - _REPORT_SECONDS) / 60)]
         lines.append(f"{name}: {run_logged(arguments, folder / f'{name}.log', seconds)}")
         print(lines[-1], flush=True)
         (folder / "summary.txt").write_text("\n".join(lines) + "\n")

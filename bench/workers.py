@@ -1,11 +1,13 @@
 """Run jobs in two phases: all compile at once, in several processes; then each is measured alone."""
 
 import contextlib
+import math
 import multiprocessing
 import os
+import time
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +15,7 @@ from tqdm import tqdm
 
 Record = dict[str, Any]
 _GPU_BYTES_A_WORKER = 5 << 30
+_COMPILE_SHARE = 0.55  # of a time limit
 
 
 class Job(Protocol):
@@ -25,32 +28,54 @@ _jobs: dict[int, Job] = {}
 
 
 def run_jobs(
-    jobs: Sequence[Job], environment: dict[str, str] | None = None, processes: int | None = None
+    jobs: Sequence[Job],
+    environment: dict[str, str] | None = None,
+    processes: int | None = None,
+    seconds: float = math.inf,
 ) -> list[Record]:
-    """Every job's records. A job that fails gives one record with an `error`."""
+    """Every job's records. A job that fails, or that there is no time for, gives one record with an `error`."""
     count = min(len(jobs), processes or len(os.sched_getaffinity(0)))
     if torch.cuda.is_available():
         count = max(1, min(count, torch.cuda.get_device_properties(0).total_memory // _GPU_BYTES_A_WORKER - 1))
-    context, records = multiprocessing.get_context("spawn"), []
+    context, start, records = multiprocessing.get_context("spawn"), time.monotonic(), []
     with contextlib.ExitStack() as stack:
         # One executor a process, since a job must be measured where it was compiled.
-        workers = [
+        idle = [
             stack.enter_context(ProcessPoolExecutor(1, context, _start, (environment or {},))) for _ in range(count)
         ]
-        busy: dict[Any, ProcessPoolExecutor] = {}
-        owners, waiting = {}, list(enumerate(jobs))[::-1]
+        busy: dict[Future[list[Record]], int] = {}
+        owners: list[ProcessPoolExecutor] = []
         with tqdm(total=len(jobs), desc="compile", mininterval=1) as bar:
-            while waiting or busy:
-                for worker in [worker for worker in workers if worker not in busy.values()][: len(waiting)]:
-                    index, job = waiting.pop()
-                    owners[index], busy[worker.submit(_prepare, index, job)] = worker, worker
+            while True:
+                while idle and len(owners) < len(jobs) and time.monotonic() - start < _COMPILE_SHARE * seconds:
+                    owners.append(idle.pop())
+                    busy[_submitted(owners[-1], _prepare, len(owners) - 1, jobs[len(owners) - 1])] = len(owners) - 1
+                if not busy:
+                    break
                 done = next(as_completed(busy))
-                del busy[done]
-                records += done.result()
+                index = busy.pop(done)
+                records += _guarded(jobs[index], done.result)
+                idle += [] if done.exception() else [owners[index]]
                 bar.update()
-        for index in tqdm(range(len(jobs)), desc="measure", mininterval=1):
-            records += owners[index].submit(_measure, index).result()
+        for index, job in enumerate(tqdm(jobs, desc="measure", mininterval=1)):
+            if index < len(owners) and time.monotonic() - start < seconds:
+                records += _guarded(job, _submitted(owners[index], _measure, index).result)
+            else:
+                records.append(_failure(job, "not run: out of time or of workers"))
     return records
+
+
+def _submitted(worker: ProcessPoolExecutor, *call: Any) -> Future[list[Record]]:
+    try:
+        return worker.submit(*call)
+    except BrokenExecutor as error:  # its process has crashed, which should not cost the others' results
+        failed: Future[list[Record]] = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def _failure(job: Job, error: str) -> Record:
+    return {"kind": "failure", "job": repr(job), "error": error[:300]}
 
 
 def _start(environment: dict[str, str]) -> None:
@@ -79,7 +104,7 @@ def _guarded(job: Job, phase: Any) -> list[Record]:
         return list(phase())
     except Exception as error:
         traceback.print_exc()
-        return [{"kind": "failure", "job": repr(job), "error": repr(error)[:300]}]
+        return [_failure(job, repr(error))]
     finally:
-        if torch.cuda.is_available():
+        if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

@@ -1,9 +1,11 @@
+import dataclasses
 import json
+import os
 
 import pytest
 import torch
 
-from bench import gpu_check, plots, report, results, rows, sweep
+from bench import gpu_check, plots, report, results, rows, sweep, workers
 from bench.cases import CASES
 from stridewise.kernels import tuning
 
@@ -93,3 +95,23 @@ def test_the_gpu_check_logs_failures_and_time_outs(tmp_path):
     assert gpu_check.run_logged(["-c", "print('why'); exit(1)"], tmp_path / "log", 60).startswith("failed")
     assert (tmp_path / "log").read_text() == "why\n"
     assert gpu_check.run_logged(["-c", "import time; time.sleep(60)"], tmp_path / "log", 0.2).startswith("ran out")
+
+
+@dataclasses.dataclass
+class Exits:
+    code: int
+
+    def prepare(self):
+        if self.code:
+            os._exit(self.code)
+
+    def measure(self):
+        return [{"kind": "checked"}]
+
+
+@pytest.mark.no_kernels
+def test_a_crashed_worker_or_a_time_limit_loses_only_its_own_jobs():
+    records = workers.run_jobs([Exits(1), Exits(0), Exits(0)], processes=2)
+    assert [record.get("job") for record in records if record["kind"] == "checked"] == [None, None]
+    assert {record["job"] for record in records if "error" in record} == {"Exits(code=1)"}
+    assert "out of time" in workers.run_jobs([Exits(0)], seconds=0)[0]["error"]

@@ -61,11 +61,14 @@ def choose_softmax(space: Space, rows: Axis, values: int) -> Tiling:
     strided = any(rows[0].strides[port] > 1 for port in space.large)
     column_tile = min(next_power_of_2(length(columns)), tuning.run_bytes // itemsize) if strided else 1
     row_tile = max(next_power_of_2(length(rows)), 16)
+    whole = Tiling("softmax", (), rows, columns, row_tile, column_tile, tuning.warps, length(rows))
+    if strided or any(whole.access_width(space, port) < space.lanes for port in space.large):
+        capacity //= 2  # their many addresses take the other half of the registers
     if row_tile * column_tile > capacity:
         row_tile = capacity // 4 // column_tile
     area = max(row_tile * column_tile, tuning.warps * WARP * tuning.vectors * space.lanes)
     warps = min(16, max(tuning.warps, area * itemsize * values // (WARP * 128)))
-    return Tiling("softmax", (), rows, columns, row_tile, area // row_tile, warps, length(rows))
+    return whole._replace(row_tile=row_tile, column_tile=area // row_tile, warps=warps)
 
 
 def _without(dims: Axis, taken: Axis) -> Axis:

@@ -44,7 +44,7 @@ def check_device(device: torch.device) -> None:
         available = None
     if device.type != available:
         raise RuntimeError(
-            f"the triton backend cannot run tensors on {device}: it takes GPU tensors, or CPU tensors if "
+            f"the triton backend cannot run tensors on {device}: it takes GPU tensors, or only CPU tensors if "
             "TRITON_INTERPRET=1 was set before Triton was imported"
         )
 
