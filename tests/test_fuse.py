@@ -94,6 +94,8 @@ def test_gradcheck(name):
         (dynamic_tanh, [(300, 128), (128,), (128,), (1,)]),
         (dynamic_tanh, [(301, 127), (127,), (127,), ()]),
         (dynamic_tanh, [(6, 50, 128), (6, 1, 1), (50, 1), (128,)]),
+        (modulate, [(6, 48, 128), (6, 1, 128), (48, 128)]),
+        (modulate, [(70, 67, 24), (70, 1, 24), (67, 24)]),
         (modulate, [(4, 5, 1), (4, 1, 6), (5, 6)]),
     ],
 )
@@ -267,7 +269,7 @@ def test_users_names_and_strings_reach_no_generated_code(launches):
 
 
 def test_sums_that_no_tile_shares_take_a_second_pass_and_no_large_scratch(launches):
-    inputs = [positive(*shape, grad=True) for shape in [(6, 48, 128), (6, 1, 128), (48, 128)]]
+    inputs = [positive(*shape, grad=True) for shape in [(6, 48, 127), (6, 1, 127), (48, 127)]]
     check_against_float64(sw.fuse(modulate), modulate, inputs)
     assert sum(launch.tiling.kind != "finish" for launch in launches) == 3
     assert sum(launch.bytes for launch in launches[1:]) < 4.5 * inputs[0].nbytes

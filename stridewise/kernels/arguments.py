@@ -43,10 +43,13 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
 
     def layout(port: int) -> tuple[Any, ...]:
         start = space.ports[port].start
+        kept = tiling.kept_columns(port) if space.ports[port].is_output else None
         return (
             Runtime(index, start, widths[port]) if start else 0,
             (0, *(_stride(dim.strides[port], False, index, widths[port]) for dim in programs)),
-            *(_strides(axis, port, index, widths[port]) for axis in (tiling.rows, tiling.columns)),
+            _strides(tiling.rows, port, index, widths[port]),
+            () if kept else _strides(tiling.columns, port, index, widths[port]),
+            (tiling.depth, *_strides(kept, port, index, widths[port])) if kept else (),
         )
 
     def tile_axis(axis: Axis, tile: int) -> tuple[Any, ...]:

@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator
 
 from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
-from .tiling import WARP, Tiling, ceil_div, folded, next_power_of_2, peeled, tiled
+from .tiling import WARP, Tiling, ceil_div, deepened, folded, next_power_of_2, peeled, tiled
 from .tuning import TABLE
 
 _SMALL = 1 << 15  # elements below which a launch costs more than any layout
 _STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _MIN_STEPS = 4  # of a program that sums, to pay for its own loads and its reduction
+_MIN_ROWS = 8  # behind each partial sum, however few programs that leaves
 _PARTIAL_SHARE, _PARTIAL_FLOOR = 0.015, 1 << 18  # bytes of partial sums: over the traffic, and in any case
 _SOFTMAX_TILE_BYTES = 1 << 17  # of a program's registers, for values that wait for the row's total
 
@@ -96,6 +97,9 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
         inside = tuple(itertools.takewhile(lambda dim, first=rows[0]: dim is not first, dims))  # type: ignore[misc]
         for columns in dict.fromkeys((_summed_by(rest, others), rest, inside or rest)):
             yield tiled(kind, space, _without(rest, columns), rows, columns)
+        crossing = _summed_by(rest, others)
+        if others and crossing and rest[0] is dims[0] and crossing[0] is not dims[0] and length(dims) > _SMALL:
+            yield from filter(None, [deepened(space, _without(rest[1:], crossing), rows, crossing)])
         if not others and length(dims) > _SMALL and (length(inside) % space.lanes):
             yield from filter(None, [folded("sum_across", space, _without(rest, inside), rows, inside)])
 
@@ -116,7 +120,7 @@ def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:
     span = ceil_div(steps, chunks)
     if ceil_div(steps, span) * whole.programs < multiprocessors:
         span = max(1, span - 1)
-    return tiling._replace(span=span * tiling.row_tile)
+    return tiling._replace(span=max(span, ceil_div(_MIN_ROWS, tiling.row_tile)) * tiling.row_tile)
 
 
 def _partial_bytes(space: Space, tiling: Tiling, along_rows: bool = False) -> int:

@@ -11,6 +11,12 @@ from .language import device_function, loop_bound
 
 
 @device_function
+def _store_deep_sums(base: tl.tensor, place: tl.tuple, layout: tl.tuple, tile: tl.tensor, row_mask: tl.tensor) -> None:
+    sums = tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // layout[4][0], layout[4][0])), 1)
+    store(tile_addresses(base + tl.arange(0, layout[4][0]) * layout[4][1], place, layout[2]), sums, row_mask[:, None])
+
+
+@device_function
 def _step(
     bases: tl.tuple,
     layouts: tl.tuple,
@@ -29,7 +35,9 @@ def _step(
             updated += (totals[r] + tl.where(mask, results[r], 0).to(totals[r].dtype),)
         else:
             base = bases[len(fixed) + r]
-            if len(layouts[len(fixed) + r][3]) == 0:
+            if len(layouts[len(fixed) + r][4]) > 0:
+                _store_deep_sums(base, place, layouts[len(fixed) + r], tl.where(mask, results[r], 0), row_mask)
+            elif len(layouts[len(fixed) + r][3]) == 0:
                 row_sums = tl.sum(tl.where(mask, results[r], 0), 1)
                 store(base + offset(place, layouts[len(fixed) + r][2]), row_sums, row_mask)
             else:

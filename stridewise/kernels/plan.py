@@ -147,8 +147,9 @@ def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, 
         return tuple(dims)
 
     rows, columns, tiles, chunks = tiling.rows, tiling.columns, programs[:1], programs[1:2]
-    sums_rows, sums_columns = is_constant(rows, port), is_constant(columns, port)
-    columns, rows = (columns if sums_columns else stored(columns)), (rows if sums_rows else stored(rows))
-    tiles, chunks = (stored(tiles) if sums_columns else tiles), (stored(chunks) if sums_rows else chunks)
+    sums_rows, kept = is_constant(rows, port), tiling.kept_columns(port)
+    columns = stored(columns) if kept is None else stored(kept) + columns[len(kept) :]
+    rows = rows if sums_rows else stored(rows)
+    tiles, chunks = (tiles if kept is None else stored(tiles)), (stored(chunks) if sums_rows else chunks)
     batch = stored(programs[2:])
     return tiling._replace(batch=batch, rows=rows, columns=columns), tiles + chunks + batch, merged(remaining)

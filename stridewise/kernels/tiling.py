@@ -7,7 +7,7 @@ span of `rows`, which it walks a tile at a time. Either of rows and columns may 
 import math
 from typing import NamedTuple
 
-from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length
+from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
 from .tuning import TABLE
 
 WARP = 32
@@ -29,6 +29,8 @@ class Tiling(NamedTuple):
     limit: int | None = None
     # Where rows lie along memory but start anywhere: the port whose first and last few elements are taken apart.
     peeled: int | None = None
+    # The innermost dimension of the columns, if outputs may keep it and sum over the others; else 1.
+    depth: int = 1
 
     @property
     def chunks(self) -> int:
@@ -61,10 +63,18 @@ class Tiling(NamedTuple):
                 return math.gcd(space.lanes, own.aligned_elements, own.start, tile, whole, *strides)
         return 1
 
+    def kept_columns(self, port: int) -> Axis | None:
+        """The dimensions of the columns that an output keeps, or None if a tile does not sum it over any."""
+        if is_constant(self.columns, port):
+            return ()
+        sums = self.depth > 1 and is_constant(self.columns[1:], port) and not is_constant(self.rows, port)
+        return self.columns[:1] if sums else None
+
     def partial_elements(self, port: int) -> int:
         """The size of the partial sums that a summed output needs, or 0 if one launch completes it."""
-        count, complete = 1, True
-        for axis, parts in ((self.batch, None), (self.rows, self.chunks), (self.columns, self.column_tiles)):
+        count, complete, kept = 1, True, self.kept_columns(port) or ()
+        columns = self.columns[len(kept) :]
+        for axis, parts in ((self.batch + kept, None), (self.rows, self.chunks), (columns, self.column_tiles)):
             if parts and is_constant(axis, port):
                 count, complete = count * parts, complete and parts == 1
             else:
@@ -122,6 +132,18 @@ def peeled(space: Space) -> Tiling | None:
     tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
     warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * TABLE["sum_along"].vectors)))
     return tiling._replace(row_tile=tile, column_tile=1, span=tile, warps=warps, peeled=lead)
+
+
+def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
+    """Add a piece of the innermost dimension, which is in none of these groups, to the columns."""
+    (size, strides), area = space.dims[0], tiled("sum_across", space, (), (), columns).column_tile
+    depth = math.gcd(size, min(max(area // next_power_of_2(length(columns)), 4 * space.lanes), area // 2))
+    if depth == 1:
+        return None
+    columns = (Dim(depth, strides), *columns)
+    batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
+    tile = min(area, next_power_of_2(length(columns)))
+    return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, 1, depth=depth)
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:
