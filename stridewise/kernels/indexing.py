@@ -2,8 +2,10 @@
 
 An axis is `(size, divisors, vector, tile)`. A port's layout is `(start, program strides, row strides,
 column strides, depth)`, with no strides for an axis along which the port stays put. `depth` is empty, or
-the size and stride of the innermost columns, which an output keeps as it sums over the rest. Triton turns constants into
-run-time values when a tuple is assigned to a name, so these are only ever indexed and passed on.
+the size and stride of the innermost columns, which an output keeps as it sums over the rest.
+
+Triton turns constants into run-time values when a tuple is assigned to a name, so these tuples are
+only ever indexed and passed on.
 """
 
 import triton.language as tl
