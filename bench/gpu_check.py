@@ -38,7 +38,7 @@ def main() -> int:
     total = options.minutes * 60 - 5
     deadline, lines = time.monotonic() + total, []
     stages = {  # each with the largest share of the time that it may take
-        "tests": (["-m", "pytest", "-n", "logical", "--dist", "worksteal", "-q", "--tb=short", "--durations=10"], 0.45),
+        "tests": (["-m", "pytest", "-n", "logical", "-q", "--tb=short", "--durations=10"], 0.45),
         "demo": (["-m", "stridewise"], 0.1),
         "bench": (["-m", "bench", "--out", str(folder)], 1),
     }

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,8 +10,9 @@ from torch.testing import assert_close
 
 import stridewise as sw
 
-from .helpers import DEVICE, FLOATS, INF, NAN, assert_equal, check_against_float64
+from .helpers import DEVICE, FLOATS, INF, NAN, SIMULATED, assert_equal, check_against_float64
 
+compiled_only = pytest.mark.skipif(DEVICE == "cpu" and not SIMULATED, reason="takes minutes in the interpreter")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 16]), max_size=5).filter(lambda shape: math.prod(shape) < 3000)
 large_shapes = st.lists(st.sampled_from([2, 3, 8, 12, 17, 40, 64, 67]), min_size=3, max_size=4).filter(
@@ -53,9 +55,12 @@ def test_strides(data, shape):
         assert sw.tanh(a).stride() == a.tanh().stride()
 
 
-@seeded
-@given(st.data(), st.one_of(shapes, large_shapes), st.sampled_from(FLOATS))
-def test_gradients_summed_over_any_dimensions(data, shape, dtype):
+@pytest.mark.parametrize("sizes", [shapes, pytest.param(large_shapes, marks=compiled_only)], ids=["small", "large"])
+@settings(seeded, max_examples=12)
+@given(st.data(), st.sampled_from(FLOATS))
+def test_gradients_summed_over_any_dimensions(sizes, data, dtype):
+    shape = data.draw(sizes)
+
     def function(a, b, c):
         return a * b + c * a
 

@@ -9,6 +9,7 @@ from .tiling import WARP, Tiling, ceil_div, deepened, folded, next_power_of_2, p
 from .tuning import TABLE
 
 _SMALL = 1 << 15  # elements below which a launch costs more than any layout
+_PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers
 _STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _MIN_STEPS = 4  # of a program that sums, to pay for its own loads and its reduction
 _MIN_ROWS = 8  # behind each partial sum, however few programs that leaves
@@ -21,7 +22,12 @@ def choose_map(space: Space) -> Tiling:
     if count > _SMALL and len(dims) > 1:
         for port in space.large:
             across = next((dim for dim in dims[1:] if dim.strides[port] == 1), None)
-            if across and dims[0].strides[port] > 1 and across.size >= space.lanes:
+            if (
+                across
+                and dims[0].strides[port] > 1
+                and across.size >= space.lanes
+                and across.size * dims[0].size >= _PLANE
+            ):
                 return tiled("transpose", space, _without(dims[1:], (across,)), (across,), dims[:1])
         gathered = [port for port in range(len(space.ports)) if not is_linear(dims, port)]
         if dims[0].size % space.lanes and dims[-1].size >= 64 and all(is_constant(dims[-1:], p) for p in gathered):
