@@ -80,7 +80,7 @@ def map_kernel(
         # The rows before the first whole vector and after the last.
         edge = tl.arange(0, 2 * peel[1][peel[0]]) - peel[1][peel[0]]
         edge = edge + tl.where(edge < 0, 0, size)
-        edge_mask = (edge >= 0 - head) & (edge < rows[0] - head) & (chunk == 0)
+        edge_mask = (edge >= 0 - head) & (edge < rows[0] - head) & (edge * 0 == chunk)
         edges = _zeros(pointers, 2 * peel[1][peel[0]], 1, INPUTS)
         edges = _step(bases, layouts, fixed, scalars, (edge,), edge_mask, edge_mask[:, None], edges, FORMULA)
 
