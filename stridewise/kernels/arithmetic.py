@@ -5,6 +5,8 @@ import triton.language as tl
 from .language import convert, device_function, libdevice
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LN2_HIGH = tl.constexpr(22713 / 2**15)  # short enough that its product with an exponent is exact
+_LN2_LOW = tl.constexpr(0.6931471805599453 - 22713 / 2**15)
 
 
 @device_function
@@ -124,7 +126,23 @@ def power_of_number(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @device_function
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return divide(tl.full([], 1, x.dtype), 1 + libdevice.exp(negate(x)))
+    return _fp32_sigmoid(x) if x.dtype.is_fp32() else 1 / (1 + libdevice.exp(negate(x)))
+
+
+@device_function
+def _fp32_sigmoid(x: tl.tensor) -> tl.tensor:
+    """Without libdevice's exp: its `ex2.approx` may be 2 ULP off, and the reciprocal can double that."""
+    # Beyond these bounds the result is 1 or 0. At the upper one, the scale below is infinity.
+    t = minimum(maximum(negate(x), tl.full([], -80, tl.float32)), tl.full([], 89.5, tl.float32))
+    # exp(t) = 2 ** n * exp(r). Adding the large number rounds n to a whole one, and leaves it in the low bits.
+    shifted = tl.fma(t, _LOG2_E, 1.5 * 2**23)
+    n = shifted - 1.5 * 2**23
+    r = tl.fma(n, -_LN2_LOW, tl.fma(n, -_LN2_HIGH, t))
+    series = tl.fma(tl.fma(tl.fma(tl.fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
+    exp_r = tl.fma(tl.fma(tl.fma(series, r, 0.5), r, 1.0), r, 1.0)
+    # Halving both terms keeps 2 ** 128 from overflowing.
+    half_scale = ((shifted.to(tl.int32, bitcast=True) + 126) << 23).to(tl.float32, bitcast=True)
+    return tl.div_rn(tl.full([], 0.5, tl.float32), tl.fma(exp_r, half_scale, 0.5))
 
 
 @device_function
