@@ -116,7 +116,7 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     formula = formula_function(launch.formula, launch.scalars, ptx)
     constants = (formula, sum(not port.is_output for port in ports), tiling.span > tiling.row_tile)
     if launch.kernel == "map":
-        return map_kernel, (pointers, scalars, *launch.geometry, *constants)
+        return map_kernel, (pointers, scalars, *launch.geometry, *constants, tiling.stages(launch.space))
     return softmax_kernel, (pointers, scalars, *launch.geometry[:-2], launch.kernel == "softmax_backward", *constants)
 
 

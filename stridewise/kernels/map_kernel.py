@@ -69,6 +69,7 @@ def map_kernel(
     FORMULA: tl.constexpr,
     INPUTS: tl.constexpr,
     LOOPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     bases, first_column, column, chunk, head = locate(pointers, layouts, programs, columns, peel)
     column_mask = column < columns[0]
@@ -85,7 +86,8 @@ def map_kernel(
         edges = _step(bases, layouts, fixed, scalars, (edge,), edge_mask, edge_mask[:, None], edges, FORMULA)
 
     first_step = chunk * steps if LOOPS else chunk
-    for step in range(loop_bound(tl.minimum(steps, tl.cdiv(size, rows[3]) - first_step)) if LOOPS else 1):
+    own_steps = tl.minimum(steps, tl.cdiv(size, rows[3]) - first_step)
+    for step in tl.range(loop_bound(own_steps) if LOOPS else 1, num_stages=STAGES):
         first_row = (first_step + step) * rows[3]
         place = row_tile(first_row, rows)
         row_mask = place[0] < size

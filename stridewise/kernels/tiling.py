@@ -13,6 +13,7 @@ from .tuning import TABLE
 WARP = 32
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
+_PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
 _TINY = 1024  # elements below which the tile's shape is not worth another compilation
 
 
@@ -43,6 +44,14 @@ class Tiling(NamedTuple):
     @property
     def programs(self) -> int:
         return length(self.batch) * self.chunks * self.column_tiles
+
+    def stages(self, space: Space) -> int:
+        """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
+        walked = (own for port, own in enumerate(space.ports) if not own.is_output and not is_constant(self.rows, port))
+        tile_bytes = self.row_tile * self.column_tile * sum(own.dtype.itemsize for own in walked)
+        if self.span <= self.row_tile or not tile_bytes:
+            return 1
+        return min(TABLE[self.kind].stages, 1 + _PREFETCH_BYTES // tile_bytes)
 
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
@@ -93,9 +102,7 @@ def next_power_of_2(n: int) -> int:
 def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
     """Size the tile for a grouping of dimensions. Each program gets one tile of rows."""
     tuning = TABLE[kind]
-    # Many tensors already keep many loads in flight, and need the registers.
-    vectors = max(1, tuning.vectors // ceil_div(len(space.large) + len(space.summed), 4))
-    area = tuning.warps * WARP * (1 if space.steps > _LONG else vectors) * space.lanes
+    area = tuning.warps * WARP * _vectors(kind, space) * space.lanes
     if not rows:
         return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, 1, limit)
     rows_inner = space.dims[0] == rows[0]
@@ -130,7 +137,7 @@ def peeled(space: Space) -> Tiling | None:
         return None
     tiling = tiled("sum_along", space, batch, rows, ())
     tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
-    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * TABLE["sum_along"].vectors)))
+    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * _vectors("sum_along", space))))
     return tiling._replace(row_tile=tile, column_tile=1, span=tile, warps=warps, peeled=lead)
 
 
@@ -144,6 +151,17 @@ def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | N
     batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
     tile = min(area, next_power_of_2(length(columns)))
     return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, 1, depth=depth)
+
+
+def _vectors(kind: str, space: Space) -> int:
+    """Vectors of each large tensor that a thread takes at once."""
+    if space.steps > _LONG:
+        return 1
+    # Many tensors already keep many loads in flight, and need the registers.
+    shares = ceil_div(len(space.large) + len(space.summed), 4)
+    if space.summed:  # its totals are as large as the tile, so take only what keeps memory busy
+        shares = max(shares, sum(not space.ports[port].is_output for port in space.large))
+    return max(1, TABLE[kind].vectors // shares)
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:
