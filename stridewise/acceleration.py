@@ -1,6 +1,7 @@
 """Send a model's torch calls through our kernels, by a function mode."""
 
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from .acceleration_report import Report, described
 from .backends import requested_backend, resolve
 from .formula.shapes import broadcast_shape, is_dense
 from .kernels import tuning
-from .ops import activations, binary, gates, softmax
+from .ops import activations, binary, exact_division, gates, softmax
 from .ops.operands import left_to_torch
 
 
@@ -42,6 +43,7 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
         table[getattr(Tensor, f"__{operator}__")] = ours[name]
         table[getattr(Tensor, f"__i{operator}__")] = ours[f"{name}_"]
         table[getattr(Tensor, f"__r{operator}__")] = lambda a, b, function=ours[name]: function(b, a)
+    table[Tensor.__rtruediv__] = exact_division.reflected_division
     table[functional.softmax] = lambda input, dim, _stacklevel, dtype: softmax.softmax(input, dim, dtype)
     table[functional.glu] = gates.glu
     table[torch.special.expit] = activations.sigmoid
@@ -49,6 +51,8 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
 
 
 _REPLACEMENTS = _replacements()
+_ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
+_EXECUTING_LAYERS = (f"{__package__}.autograd.", f"{__package__}.kernels.")
 
 
 @contextmanager
@@ -86,16 +90,26 @@ class _Mode(TorchFunctionMode):
                 if reason is None:
                     arguments = described(values)
                     result = ours(*args, **kwargs)
-                    self.report._took(func, ours, arguments, tuple(kwargs))
-                    return result
-            except Exception as error:  # nothing has been written, so PyTorch can accept or refuse the call itself
+            except _ARGUMENT_ERRORS as error:
+                if _passed_the_checks(error):
+                    raise
+                # Nothing has been written, so PyTorch can accept or refuse the call itself.
                 reason = f"stridewise raised {type(error).__name__}"
+        if reason is None:
+            self.report._took(func, ours, arguments, tuple(kwargs))
+            return result
         self.report.left[func.__name__, reason] += 1
         return func(*args, **kwargs)
 
 
 # After a graph break, Dynamo would compile the handler for one torch function and reuse that graph for others.
 internals.never_compile_alone(_Mode.__torch_function__)
+
+
+def _passed_the_checks(error: Exception) -> bool:
+    """Whether it is a failure to plan, compile, allocate or launch. Arguments are checked above those layers."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, torch.OutOfMemoryError) or any(module.startswith(_EXECUTING_LAYERS) for module in modules)
 
 
 def _reason_to_leave(values: tuple[Any, ...]) -> str | None:
@@ -113,7 +127,11 @@ def _reason_to_leave(values: tuple[Any, ...]) -> str | None:
         # Checkpointing would recompute outside this mode, and match PyTorch's saved tensors with ours.
         return "saved-tensor hooks are active"
     chosen, why = resolve(requested, torch.device("cuda"))
-    return left_to_torch(values) or (why if chosen == "eager" else None)
+    if reason := left_to_torch(values) or (why if chosen == "eager" else None):
+        return reason
+    from .kernels.compiler import device_type  # imports Triton
+
+    return None if any(x.is_cuda for x in tensors) or device_type() == "cpu" else "not on a GPU"
 
 
 def _no_gain(tensors: list[Tensor]) -> str | None:

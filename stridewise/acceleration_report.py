@@ -10,6 +10,7 @@ from torch import Tensor
 from . import torch_internals as internals
 from .backends import backend
 from .explanation import explain
+from .ops.operands import unboxed
 from .traffic import eager_bytes, meta_like
 
 _MAX_PRICED = 4096  # distinct signatures that a report keeps
@@ -51,7 +52,7 @@ def described(values: Sequence[Any]) -> tuple[Any, ...]:
         else 2.5
         if isinstance(x, float)
         else x
-        for x in values
+        for x in map(unboxed, values)
     )
 
 

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -7,8 +8,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
+from stridewise.kernels import compiler
 
-from .helpers import DEVICE, doubles, positive, randn, tensor
+from .helpers import DEVICE, doubles, positive, randn, run_python, tensor
 from .test_transforms import value_and_gradients
 
 
@@ -46,6 +48,36 @@ def test_calls_that_it_cannot_take_go_to_pytorch(launches):
         with sw.backend("eager"):
             x + x
     assert not launches and not report.taken and ("mul", "no kernel takes complex numbers") in report.left
+
+
+@pytest.mark.parametrize("error", [RuntimeError, TypeError, AssertionError, torch.OutOfMemoryError])
+@pytest.mark.parametrize("stage", ["compile", "launch"])
+@pytest.mark.parametrize("call", [torch.mul, torch.Tensor.mul_, lambda x, _: x.softmax(0)])
+def test_a_kernel_that_fails_is_not_hidden(monkeypatch, launches, call, stage, error):
+    def fail(*_):
+        raise error("broken kernel")
+
+    monkeypatch.setattr(compiler, "starter", fail if stage == "compile" else lambda *_: fail)
+    x = randn(3)
+    with sw.accelerate() as report, pytest.raises(error, match="broken kernel"):
+        call(x, 2)
+    assert not report.taken and not report.left
+
+
+def test_spellings_that_only_pytorch_knows_go_to_it_and_a_write_happens_once():
+    x = tensor([[2.0, 3.0]])
+    with sw.accelerate() as report:
+        with pytest.warns(UserWarning, match="Implicit dimension"):
+            implicit = functional.softmax(x)
+        x **= np.array(2.0)
+    assert_close(implicit, tensor([[2.0, 3.0]]).softmax(1))
+    assert x.tolist() == [[4, 9]] and report.taken.total() == report.left.total() == 1
+
+
+@pytest.mark.no_kernels
+def test_cpu_calls_are_left_where_kernels_cannot_take_them():
+    code = "import torch, stridewise as sw\nwith sw.accelerate() as report: torch.ones(2) * 2\nprint(report)"
+    assert "left 1 x mul: not on a GPU" in run_python("-c", code, STRIDEWISE_BACKEND="triton", TRITON_INTERPRET="0")
 
 
 def test_auto_leaves_small_and_cpu_calls(launches):

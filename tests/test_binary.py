@@ -13,7 +13,6 @@ from .helpers import (
     FLOATS,
     INF,
     NAN,
-    SIMULATED,
     assert_equal,
     assert_same_bits,
     check_against_float64,
@@ -126,8 +125,6 @@ def test_family_at_ties_zeros_infinities_and_nan(backend, name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("values", [[1e30, -1e30, 3.0, -0.7], [1e30, -0.7, 1e-40, -3e-40]], ids=["huge", "subnormal"])
 def test_remainders_of_huge_quotients_and_subnormals(dtype, values):
-    if SIMULATED and dtype == torch.float32 and 1e-40 in values:
-        pytest.skip("libdevice's fmod needs div.approx.f32 of a subnormal, which the simulator flushes")
     a, b = all_pairs(values, dtype)
     with np.errstate(all="ignore"):
         for name in ("fmod", "remainder"):

@@ -33,7 +33,7 @@ BAD_CALLS = [
     (lambda x: sw.div_(x.view(torch.int32), 2), RuntimeError, "torch.float32 can't be cast.*torch.int32"),
     (lambda x: sw.sigmoid_(x.view(torch.int32)), RuntimeError, "can't be cast"),
     (lambda x: sw.add_(x.view(torch.int32), 1, alpha=0.5), RuntimeError, "alpha must not be a floating"),
-    (lambda x: sw.add_(x.view(torch.int8), 1, alpha=300), RuntimeError, "alpha=300"),
+    (lambda x: sw.add_(x.view(torch.int8), 1, alpha=300), RuntimeError, "300 cannot be converted to type torch.int8"),
     (lambda x: sw.add_(x, 1, alpha=True), RuntimeError, "Boolean alpha"),
     (lambda x: sw.add_(x, 1, alpha=x), TypeError, "alpha must be a number"),
     (lambda x: sw.sub_(x, x > 0), RuntimeError, "bool tensor"),

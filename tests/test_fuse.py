@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import operator
 import pickle
 import random
 import re
@@ -131,6 +132,67 @@ def test_a_cast_rounds_and_other_steps_do_not(backend):
     assert sw.fuse(lambda x: (x + 2**-10) - x)(x).item() == 2**-10
     assert sw.fuse(lambda x: (x + 2**-10).bfloat16() - x)(x.float()).item() == 0
     assert sw.fuse(lambda x: x == 0.1)(tensor([0.1], torch.bfloat16)).item()
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda y, a: y.to(torch.bfloat16).float(),
+        lambda y, a: y.float(),
+        lambda y, a: y.to(a).double(),
+        lambda y, a: y.half().float(),
+        lambda y, a: y.type_as(a) - a,
+        lambda y, a: y.bfloat16() - a,
+        lambda y, a: y.type(a.dtype).sub_(a) + y,
+    ],
+)
+def test_any_cast_first_rounds_a_half(backend, cast):
+    def function(a, b):
+        return cast(a + b, a)
+
+    a, b = tensor([256.0], torch.bfloat16, grad=True), tensor([1.0], torch.bfloat16)
+    ours, theirs = sw.fuse(function)(a, b), function(a, b)
+    assert ours.item() in (0, 256)
+    assert_equal(ours, theirs)
+    assert_equal(*(torch.autograd.grad(y, a) for y in (ours, theirs)))
+
+
+def test_kahan_summation_keeps_its_correction(backend):
+    @sw.fuse
+    def add(total, lost, x):
+        x = x - lost
+        rounded = (total + x).to(total.dtype)
+        return rounded, (rounded - total) - x
+
+    total, lost, x = (tensor([value], torch.bfloat16) for value in (1, 0, 0.001))
+    for _ in range(1000):
+        total, lost = add(total, lost, x)
+    assert total.item() == 2
+
+
+@pytest.mark.parametrize(
+    "write", [operator.iadd, torch.Tensor.mul_, sw.add_, lambda y, b: y.clamp_(min=b * 2), lambda y, b: y.add_(b) * 0]
+)
+def test_an_in_place_operation_cannot_grow_its_target(backend, write):
+    def function(a, b):
+        y = a * 2
+        write(y, b)
+        return y
+
+    fused = sw.fuse(function)
+    for shapes in [((3, 4), (4,)), ((3, 1), ())]:
+        inputs = [randn(*shape) for shape in shapes]
+        assert_close(fused(*inputs), function(*inputs))
+    for shapes, message in [(((3, 1), (4,)), r"\[3, 1\].*\[3, 4\]"), (((), (1,)), r"\[\].*\[1\]")]:
+        with pytest.raises(RuntimeError, match=f"output with shape {message}"):
+            fused(*(randn(*shape) for shape in shapes))
+
+
+def test_the_gradient_at_an_output_omits_the_path_through_its_sibling(backend):
+    x = tensor([2.0], grad=True)
+    inner, outer = sw.fuse(lambda x: (y := 3 * x, y * y))(x)
+    at_inner, at_x = torch.autograd.grad((inner + outer).sum(), (inner, x))
+    assert (at_inner.item(), at_x.item()) == (1, 3 + 36)
 
 
 def test_keywords_defaults_nesting_methods_and_pickling(launches):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dtypes import HALVES, NUMBER, Kind, compute_dtype, floating, kind_of, promote
+from . import conventions, numbers
+from .dtypes import DIMENSIONED, HALVES, NUMBER, Kind, compute_dtype, floating, kind_of, promote
 from .graph import PREDICATES, Graph, Number, Value
 from .primitives import HALF_VARIANTS
 
@@ -55,9 +56,10 @@ def _softplus(dtype: torch.dtype, x: Value, beta: Value, threshold: Value) -> Va
     return linear.where(x, _primitive("exp", dtype, linear.where(0, x * beta)).apply("log1p") * (1 / beta))
 
 
-def _lerp(dtype: torch.dtype, start: Value, end: Value, weight: Value) -> Value:
-    # Measuring from the nearer end makes weights 0 and 1 exact.
-    return (weight.apply("abs") < 0.5).where(start + weight * (end - start), end - (end - start) * (1 - weight))
+def _strictly_inside(name: str, x: Value, *bounds: Value) -> Value:
+    if name == "clamp":
+        return (x > bounds[0]) & (x < bounds[1])
+    return x > bounds[0] if name == "clamp_min" else x < bounds[0]
 
 
 class Operation(NamedTuple):
@@ -66,24 +68,43 @@ class Operation(NamedTuple):
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast runs it in fp32
     define: Callable[..., Value] | None = None  # (dtype, *values); by default the primitive of its name
+    number_rules: tuple[numbers.Rule, ...] = ()  # for the operands after the first; by default `numbers.operand`
 
 
 OPERATIONS = {
     **dict.fromkeys(("add", "mul", "maximum", "minimum", "fmax", "fmin", "heaviside", "sign"), Operation()),
-    **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "and", "or", "xor", *PREDICATES), Operation()),
+    **dict.fromkeys(("and", "or", "xor", *PREDICATES), Operation()),
     **dict.fromkeys(("sub", "floor_divide", "trunc_divide", "remainder", "fmod"), Operation(takes_bool=False)),
     **dict.fromkeys(("neg", "abs", "relu"), Operation(takes_bool=False)),
     **dict.fromkeys(("div", "atan2", "sqrt", "sin", "cos", "erf", "sigmoid", "tanh"), Operation(to_float=True)),
     **dict.fromkeys(("rsqrt", "exp", "expm1", "log", "log1p"), Operation(to_float=True, autocasts=True)),
-    "pow": Operation(autocasts=True),
-    "add_scaled": Operation(promoted=2, define=lambda dtype, a, b, alpha: a + b * alpha),
-    "sub_scaled": Operation(promoted=2, takes_bool=False, define=lambda dtype, a, b, alpha: a - b * alpha),
+    "clamp": Operation(number_rules=(numbers.lower_bound, numbers.upper_bound)),
+    "clamp_min": Operation(number_rules=(numbers.lower_bound,)),
+    "clamp_max": Operation(number_rules=(numbers.upper_bound,)),
+    "pow": Operation(autocasts=True, number_rules=(numbers.exponent,)),
+    "add_scaled": Operation(
+        promoted=2,
+        define=lambda dtype, a, b, alpha: a + b * alpha,
+        number_rules=(numbers.operand, numbers.parameter),
+    ),
+    "sub_scaled": Operation(
+        promoted=2,
+        takes_bool=False,
+        define=lambda dtype, a, b, alpha: a - b * alpha,
+        number_rules=(numbers.operand, numbers.subtracted),
+    ),
+    # PyTorch's `1 / x` goes through `reciprocal`, so autocast widens it, though not `torch.div(1, x)`.
+    "reflected_div": Operation(
+        to_float=True, autocasts=True, define=lambda dtype, a, b: _primitive("div", dtype, a, b)
+    ),
     "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
     "silu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("sigmoid", dtype, x)),
     "gelu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("normal_cdf", dtype, x)),
     "tanh_gelu": Operation(to_float=True, define=_tanh_gelu),
-    "softplus": Operation(to_float=True, promoted=1, autocasts=True, define=_softplus),
-    "lerp": Operation(to_float=True, define=_lerp),
+    "softplus": Operation(
+        to_float=True, promoted=1, autocasts=True, define=_softplus, number_rules=(numbers.parameter,) * 2
+    ),
+    "lerp": Operation(to_float=True, number_rules=(numbers.operand, numbers.parameter)),
 }
 
 
@@ -120,6 +141,8 @@ def operate(name: str, *terms: Term, autocast: bool = False) -> Term:
     if dtype == torch.bool or (name in PREDICATES and dtype in HALVES):
         values = [value.to(dtype) for value in values]  # so that bf16(0.1) == 0.1, as in PyTorch
     values = [value.to(torch.uint8 if dtype == torch.bool else compute_dtype(dtype)) for value in values]
+    if name.startswith("clamp") and dtype.is_floating_point and _stop_gradient_at_ties(terms[1:]):
+        values[0] = _strictly_inside(name, *values).apply("gate", values[0])
     if define := OPERATIONS[name].define:
         value = define(dtype, *values)
     elif name == "pow" and terms[1].priority == NUMBER and dtype.is_floating_point:
@@ -129,6 +152,12 @@ def operate(name: str, *terms: Term, autocast: bool = False) -> Term:
     if dtype == torch.bool or name in PREDICATES:
         return Term(value.to(torch.bool), torch.bool, priority)
     return Term(value, dtype, priority)
+
+
+def _stop_gradient_at_ties(bounds: Sequence[Term]) -> bool:
+    """Bounds that are numbers may. Beside a number, PyTorch reads a 0-dim tensor as one too."""
+    priorities = [bound.priority for bound in bounds]
+    return NUMBER in priorities and DIMENSIONED not in priorities and conventions.installed().clamp_splits_ties
 
 
 def select(condition: Term, chosen: Term, otherwise: Term) -> Term:

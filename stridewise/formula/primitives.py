@@ -2,7 +2,7 @@
 
 A derivative rule takes the seed `g`, the result `y` and the arguments, and returns `g` times each
 partial derivative, or None where nothing flows. Reverse and forward mode share these rules.
-Conventions at ties, zeros and NaN are PyTorch's.
+Conventions at ties, zeros and NaN are the installed PyTorch's.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import conventions
 from .graph import Value
 
 Partials = tuple[Value | None, ...]
@@ -52,16 +53,41 @@ def _either(g: Value, first: Value) -> Partials:
     return first.where(g, 0), first.where(0, g)
 
 
+def _extremum_of_numbers(g: Value, a: Value, b: Value, a_loses: Value, b_loses: Value) -> Partials:
+    """`fmax` and `fmin`, in which a NaN loses to a number."""
+    if conventions.installed().fmax_feeds_nan:
+        return _extremum(g, a_loses, b_loses, a.equals(b))
+    tie = a.equals(b)
+    first = b_loses | tie | b.is_nan()
+    if conventions.installed().fmax_splits_ties:
+        return tie.where(g * 0.5, first.where(g, 0)), tie.where(g * 0.5, first.where(0, g))
+    return _either(g, first)
+
+
 def _atan2(g: Value, y: Value, a: Value, b: Value) -> Partials:
     norm = a * a + b * b
     scale = norm.equals(0).where(0, 1 / norm)
     return g * b * scale, g * -a * scale
 
 
+def _one_bound(g: Value, outside: Value, inside: Value, tie: Value) -> Partials:
+    if conventions.installed().clamp_splits_ties:
+        return _extremum(g, outside, inside, tie)
+    return (inside | tie).where(g, 0), outside.where(g, 0)
+
+
 def _clamp(g: Value, y: Value, x: Value, low: Value, high: Value) -> Partials:
-    # The input wins a tie with a bound, and `high` wins when the bounds cross.
-    inside, below, above = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
-    return inside.where(g, 0), below.where(g, 0), above.where(g, 0)
+    # `high` wins when the bounds cross.
+    apart, crossed = low < high, high < low
+    if not conventions.installed().clamp_splits_ties:
+        inside, below, above = (x >= low) & (x <= high), (x < low) & apart, (x > high) | crossed
+        return inside.where(g, 0), below.where(g, 0), above.where(g, 0)
+    at_low, at_high, half = x.equals(low) & apart, x.equals(high) & apart, g * 0.5
+    return (
+        (at_low | at_high).where(half, ((x < low) | (x > high)).where(0, g)),
+        at_low.where(half, ((x < low) & (low <= high)).where(g, 0)),
+        at_high.where(half, (((x > high) & (low <= high)) | crossed).where(g, 0)),
+    )
 
 
 def _normal_density(exp: str) -> Callable[..., Partials]:
@@ -113,20 +139,21 @@ PRIMITIVES = {
     "fmax": Primitive(
         torch.fmax,
         "tl.where(({0} >= {1}) | ({1} != {1}), {0}, {1})",
-        lambda g, y, a, b: _either(g, (a >= b) | b.is_nan()),
+        lambda g, y, a, b: _extremum_of_numbers(g, a, b, a < b, b < a),
     ),
     "fmin": Primitive(
         torch.fmin,
         "tl.where(({0} <= {1}) | ({1} != {1}), {0}, {1})",
-        lambda g, y, a, b: _either(g, (a <= b) | b.is_nan()),
+        lambda g, y, a, b: _extremum_of_numbers(g, a, b, a > b, b > a),
     ),
     "clamp": Primitive(torch.clamp, "minimum(maximum({0}, {1}), {2})", _clamp),
     "clamp_min": Primitive(
-        torch.clamp_min, "maximum({0}, {1})", lambda g, y, x, low: ((x >= low).where(g, 0), (x < low).where(g, 0))
+        torch.clamp_min, "maximum({0}, {1})", lambda g, y, x, low: _one_bound(g, x < low, x > low, x.equals(low))
     ),
     "clamp_max": Primitive(
-        torch.clamp_max, "minimum({0}, {1})", lambda g, y, x, high: ((x <= high).where(g, 0), (x > high).where(g, 0))
+        torch.clamp_max, "minimum({0}, {1})", lambda g, y, x, high: _one_bound(g, x > high, x < high, x.equals(high))
     ),
+    "lerp": Primitive(torch.lerp, "lerp({0}, {1}, {2})", lambda g, y, a, b, w: (g * (1 - w), g * w, g * (b - a))),
     "neg": Primitive(torch.neg, "negate({0})", lambda g, y, x: (-g,)),
     "abs": Primitive(torch.abs, "tl.abs({0})", lambda g, y, x: (g * x.apply("sign"),)),
     "sign": Primitive(torch.sign, "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)", _zeros),

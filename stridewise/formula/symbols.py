@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dtypes import SUPPORTED, can_cast
-from .operations import OPERATIONS, Term, operate, select
+from . import numbers
+from .dtypes import SUPPORTED, Kind, can_cast, kind_of, promote
+from .operations import OPERATIONS, Term, operate, result_dtype, select
 from .tracing import Trace, refuse
 
 
@@ -38,7 +39,7 @@ class Symbol(Tensor):
         if name.startswith("__i") and base[1:] in SPELLINGS:
             base, in_place = base[1:], True
         if name.startswith("__r"):
-            base, args = base[1:], args[::-1]
+            base, args = "reflected_div" if base in ("rdiv", "rtruediv") else base[1:], args[::-1]
         if base not in SPELLINGS or not (getattr(func, "__module__", None) or "torch").startswith("torch"):
             refuse(f"`{name}`, which is not among its elementwise operations")
         kwargs = {keyword: value for keyword, value in kwargs.items() if value is not None}
@@ -58,13 +59,20 @@ def emit(name: str, *operands: Any) -> Symbol:
     trace.count_operation()
     if not torch.is_grad_enabled():
         refuse("a `no_grad` block or a custom `autograd.Function`: use `detach`")
-    terms = [_term(trace, operand, name == "pow" and place == 1) for place, operand in enumerate(operands)]
+    operands = tuple(_operand(trace, operand) for operand in operands)
+    kinds = [_kind(operand) for operand in operands]
+    autocast = trace.device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    own_rules: tuple[numbers.Rule, ...]
     if name == "where":
-        return Symbol.of(trace, select(*terms))
-    result = operate(name, *terms, autocast=trace.device.type == "cuda" and torch.is_autocast_enabled("cuda"))
-    if name == "pow" and not result.dtype.is_floating_point and not isinstance(operands[1], Tensor) and operands[1] < 0:
-        raise RuntimeError("Integers to negative integer powers are not allowed.")
-    return Symbol.of(trace, result)
+        dtype, own_rules = promote(kinds[1:]), (numbers.branch,) * 2
+    else:
+        dtype, own_rules = result_dtype(name, kinds, autocast), OPERATIONS[name].number_rules
+    rules = dict(enumerate(own_rules, 1))
+    terms = [
+        _term(trace, operand, rules.get(place, numbers.operand), dtype, constant=name == "pow" and place == 1)
+        for place, operand in enumerate(operands)
+    ]
+    return Symbol.of(trace, select(*terms) if name == "where" else operate(name, *terms, autocast=autocast))
 
 
 def overwrite(target: Any, result: Symbol) -> Symbol:
@@ -75,7 +83,8 @@ def overwrite(target: Any, result: Symbol) -> Symbol:
         raise RuntimeError(
             f"result type {result.term.dtype} can't be cast to the desired output type {target.term.dtype}"
         )
-    target.term = _cast(result, target.term.dtype).term
+    target.record.writes.append((target.term.value, result.term.value))
+    target.term = result.term if result.term.dtype == target.term.dtype else _converted(result.term, target.term.dtype)
     return target
 
 
@@ -90,24 +99,38 @@ _REFUSALS = {
 }
 
 
-def _term(trace: Trace, operand: Any, constant: bool) -> Term:
+def _operand(trace: Trace, operand: Any) -> Any:
+    """A symbol of this trace, or a number."""
     if isinstance(operand, Symbol) and operand.record is trace:
-        return operand.term
+        return operand
     if isinstance(operand, Tensor):
         refuse(_CAPTURED)
     operand = operand.item() if isinstance(operand, np.generic) else operand
     if not isinstance(operand, (int, float)):
-        refuse(f"an operand of type {type(operand).__name__}")
-    return trace.term(operand, constant)
+        refuse(f"an operand of type {operand.__class__.__name__}")
+    return operand
+
+
+def _kind(operand: Any) -> Kind:
+    return operand.term.kind if isinstance(operand, Symbol) else kind_of(operand)
+
+
+def _term(trace: Trace, operand: Any, rule: numbers.Rule, dtype: torch.dtype, constant: bool = False) -> Term:
+    return operand.term if isinstance(operand, Symbol) else trace.term(operand, rule, dtype, constant)
+
+
+def _converted(term: Term, dtype: torch.dtype) -> Term:
+    return term._replace(value=term.rounded).to(dtype)
 
 
 def _cast(input: Symbol, dtype: torch.dtype) -> Symbol:
+    """An explicit cast starts from the value that PyTorch would hold, so a computed half is rounded first."""
     if dtype not in SUPPORTED:
         refuse(f"a cast to {dtype}")
-    if dtype == input.term.dtype:
-        return input
-    term = input.term if dtype.is_floating_point else input.term._replace(value=input.term.rounded)
-    return Symbol.of(input.record, term.to(dtype))
+    if dtype != input.term.dtype:
+        return Symbol.of(input.record, _converted(input.term, dtype))
+    input.term = _converted(input.term, dtype)  # PyTorch returns the tensor itself
+    return input
 
 
 def _to(input: Symbol, *args: Any, non_blocking: bool = False, copy: bool = False, **kwargs: Any) -> Symbol:
@@ -128,7 +151,8 @@ def _detach(input: Symbol) -> Symbol:
 
 def _filled(input: Symbol, fill_value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Symbol:
     _to(input, device or input.record.device)
-    filled = _term(input.record, fill_value, False).to(dtype or input.term.dtype)
+    dtype = dtype or input.term.dtype
+    filled = _term(input.record, _operand(input.record, fill_value), numbers.stored, dtype).to(dtype)
     # Selecting by the input keeps it among what the result's shape depends on.
     value = emit("ne", input, input).term.value.where(filled.value, filled.value)
     return Symbol.of(input.record, Term(value, filled.dtype, input.term.priority))

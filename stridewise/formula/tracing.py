@@ -5,13 +5,15 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from .dtypes import NUMBER, number_dtype
-from .graph import Graph, Number
+from .graph import Graph, Number, Value
+from .numbers import Rule
 from .operations import Term, constant_term
 
 MAX_OPERATIONS = 1000
@@ -30,11 +32,6 @@ def refuse(what: str) -> NoReturn:
     raise NotImplementedError(f'sw.fuse cannot fuse {what}\n  File "{path}", line {line}\n    {source}')
 
 
-def _fitting(number: Any) -> Any:
-    """An integer too large for a kernel counts as a float."""
-    return float(number) if type(number) is int and 63 < number.bit_length() < 1024 and number != -(2**63) else number
-
-
 class Trace:
     """Arithmetic on numbers alone stays in Python: it is taped here and replayed on every call."""
 
@@ -46,6 +43,8 @@ class Trace:
         self.tape: list[tuple[Callable[..., Any], tuple[int, ...]]] = []
         self.guards: dict[int, Any] = {}  # numbers that the function's control flow or C code has read
         self.passed: list[int] = []  # numbers that are operands of the formula, after the tensors
+        self.writes: list[tuple[Value, Value]] = []  # each in-place operation's target and result
+        self._converted: dict[tuple[Rule, torch.dtype, int], NumberSymbol] = {}
 
     def argument(self, number: Number) -> "NumberSymbol":
         self.numbers.append(number)
@@ -70,19 +69,22 @@ class Trace:
         """A symbol that outlived another trace is just its value."""
         return number.pinned() if type(number) is NumberSymbol and number.trace is not self else number
 
-    def term(self, number: Any, constant: bool = False) -> Term:
-        """A number or number symbol as an operand. `constant` ones are never lifted."""
+    def term(self, number: Any, rule: Rule, dtype: torch.dtype, constant: bool = False) -> Term:
+        """A number or number symbol as an operand of an operation in `dtype`. `constant` ones are never lifted."""
         number = self._own(number)
-        if type(number) is not NumberSymbol:
-            if constant or not self.lifts_constants or len(self.passed) >= _MAX_LIFTED:
-                return constant_term(self.graph, _fitting(number))
-            number = self._symbol(number)
-        if not isinstance(self.numbers[number.index], (int, float)):
-            refuse(f"the number {self.numbers[number.index]!r}")
+        if type(number) is NumberSymbol:
+            key = rule, dtype, number.index
+            if key not in self._converted:  # taped, so that every call's value is checked
+                self._converted[key] = self.compute(partial(rule, dtype), number)
+            number = self._converted[key]
+        elif constant or not self.lifts_constants or len(self.passed) >= _MAX_LIFTED:
+            return constant_term(self.graph, rule(dtype, number))
+        else:
+            number = self._symbol(rule(dtype, number))
         if number.index not in self.passed:
             self.passed.append(number.index)
-        dtype = number_dtype(_fitting(self.numbers[number.index]))
-        return Term(self.graph.input(self.tensors + self.passed.index(number.index), dtype), dtype, NUMBER)
+        own = number_dtype(self.numbers[number.index])
+        return Term(self.graph.input(self.tensors + self.passed.index(number.index), own), own, NUMBER)
 
     def count_operation(self) -> None:
         self.operations += 1
@@ -99,11 +101,11 @@ class Trace:
                     numbers.append(function(*[numbers[place] for place in places]))
                 except Exception:
                     return None
-            if type(_fitting(numbers[index])) is not type(_fitting(self.numbers[index])):
+            if type(numbers[index]) is not type(self.numbers[index]):
                 return None
             if index in self.guards and repr(numbers[index]) != self.guards[index]:
                 return None
-        return [_fitting(numbers[index]) for index in self.passed]
+        return [numbers[index] for index in self.passed]
 
 
 class NumberSymbol:

@@ -33,6 +33,7 @@ class _Traced(NamedTuple):
     trace: Trace
     results: tuple[Value, ...]
     reads: tuple[tuple[int, ...], ...]  # the operands of each result
+    writes: tuple[tuple[tuple[int, ...], ...], ...]  # the operands of an in-place target, and of what is written to it
     structure: Any  # of the returned value
     groups: dict[Any, Any]  # the operators that compute the results, by which results share a shape
 
@@ -122,15 +123,30 @@ def _trace(call_on: Callable[[list[Any]], Any], leaves: list[Any], trace: Trace)
     if not outputs or not all(isinstance(y, Symbol) and y.record is trace for y in outputs):
         refuse("a function that returns anything but tensors computed from its arguments, such as a captured tensor")
     results = tuple(y.term.rounded for y in outputs)
-    return _Traced(trace, results, tuple(_formula(trace.graph, [y])[1] for y in results), structure, {})
+
+    def reads(value: Value) -> tuple[int, ...]:
+        return _formula(trace.graph, [value])[1]
+
+    writes = {(reads(target), reads(result)) for target, result in trace.writes}
+    growing = tuple(
+        sorted(write for write in writes if any(place < trace.tensors for place in {*write[1]} - {*write[0]}))
+    )
+    return _Traced(trace, results, tuple(map(reads, results)), growing, structure, {})
+
+
+def _shape(reads: Sequence[int], operands: tuple[Any, ...]) -> tuple[int, ...]:
+    return broadcast_shape([getattr(operands[place], "shape", ()) for place in reads])
 
 
 def _run(traced: _Traced, operands: tuple[Any, ...]) -> Any:
     """Results of one shape share a launch. Usually that is all of them."""
+    for write in traced.writes:
+        target, written = (list(_shape(reads, operands)) for reads in write)
+        if target != written:
+            raise RuntimeError(f"output with shape {target} doesn't match the broadcast shape {written}")
     grouping: tuple[int, ...] = (0,) * len(traced.reads)
     if len(set(traced.reads)) > 1:
-        own_shapes = [getattr(x, "shape", ()) for x in operands]
-        shapes = [broadcast_shape([own_shapes[place] for place in reads]) for reads in traced.reads]
+        shapes = [_shape(reads, operands) for reads in traced.reads]
         grouping = tuple(map(shapes.index, shapes))
     if (groups := traced.groups.get(grouping)) is None:
         groups = []

@@ -41,6 +41,12 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    # Measuring from the nearer end makes weights 0 and 1 exact.
+    return tl.where(tl.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+@device_function
 def _safe_divisor(b: tl.tensor) -> tl.tensor:
     """1 in place of the integer divisors for which the machine's division is undefined."""
     undefined = (b == 0) | (b == -1) if b.dtype.is_int_signed() else b == 0

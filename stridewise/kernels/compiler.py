@@ -36,13 +36,16 @@ _POINTER_TYPES = {
 _LOADING = threading.Lock()  # Triton's lazy loading of a kernel is not safe between threads
 
 
-def check_device(device: torch.device) -> None:
-    """Raise unless Triton can run kernels on this device's tensors."""
+def device_type() -> str | None:
+    """The type of device whose tensors Triton can run kernels on, if any."""
     try:
-        available = "cpu" if INTERPRETED else driver.active.get_active_torch_device().type
+        return "cpu" if INTERPRETED else str(driver.active.get_active_torch_device().type)
     except RuntimeError:
-        available = None
-    if device.type != available:
+        return None
+
+
+def check_device(device: torch.device) -> None:
+    if device.type != device_type():
         raise RuntimeError(
             f"the triton backend cannot run tensors on {device}: it takes GPU tensors, or only CPU tensors if "
             "TRITON_INTERPRET=1 was set before Triton was imported"

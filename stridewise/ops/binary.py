@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formula.dtypes import INTEGERS, kind_of, promote
+from ..formula.dtypes import kind_of, promote
+from ..formula.operations import OPERATIONS
 from .destination import run_in_place, run_into
 from .dispatch import Operator, is_symbolic, run
 from .elementwise import elementwise
 from .exact_division import DIVISIONS
-from .operands import Scalar, integer, unboxed
+from .operands import Scalar, autocasts, integer, unboxed, unsupported
 
 Operand = Tensor | Scalar
 
@@ -63,10 +64,7 @@ def _scaled(operators: tuple[Operator, Operator], a: Any, b: Any, alpha: Any) ->
         return operators[0], ()
     if isinstance(alpha, Tensor) and (alpha.dim() or alpha.requires_grad):
         raise TypeError(f"alpha must be a number, not a tensor of shape {tuple(alpha.shape)} or one that requires grad")
-    if isinstance(alpha, (int, np.integer)) and not is_symbolic((a, b, alpha)):
-        dtype = promote([kind_of(unboxed(x)) for x in (a, b)])
-        if dtype in INTEGERS and not -torch.iinfo(dtype).max - 1 <= alpha <= torch.iinfo(dtype).max:
-            raise RuntimeError(f"alpha={alpha} cannot be converted to type {dtype} without overflow")
+    _check_parameter(operators[1], alpha, a, b)
     return operators[1], (alpha,)
 
 
@@ -78,11 +76,15 @@ def _division(rounding_mode: str | None) -> Operator:
     return DIVISIONS[rounding_mode]
 
 
-def _check_exponent(base: Any, exponent: Any) -> None:
-    if is_symbolic((base, exponent)) or not isinstance(base, Tensor) or base.is_floating_point() or base.is_complex():
+def _check_parameter(operator: Operator, number: Any, a: Any, b: Any) -> None:
+    """Raise if the operator's last operand is a number that must fit the dtype of `a` and `b`, and does not."""
+    if is_symbolic((number, a, b)) or not isinstance(number, (int, float, np.integer, np.floating)):
         return
-    if isinstance(exponent, (int, np.integer)) and exponent < 0:
-        raise RuntimeError(f"Integers to negative integer powers are not allowed: the exponent is {exponent}")
+    if (torch.compiler.is_compiling() or abs(number) < 1e38) if isinstance(number, float) else 0 <= number < 128:
+        return  # it fits every dtype that it can go with, or comparing it would recompile
+    if (isinstance(a, Tensor) or isinstance(b, Tensor)) and not unsupported((a, b)):
+        rule = OPERATIONS[str(operator.operation)].number_rules[-1]
+        rule(promote([kind_of(unboxed(a)), kind_of(unboxed(b))]), unboxed(number))
 
 
 def add(
@@ -190,13 +192,8 @@ def pow(input: Operand, exponent: Operand, *, axis: int | None = None, out: Tens
     >>> sw.pow(torch.tensor([2.0, 3.0]), 2)
     tensor([4., 9.])
     """
-    _check_exponent(input, exponent)
-    autocast = (
-        out is None
-        and torch.is_autocast_enabled("cuda")
-        and any(isinstance(x, Tensor) and x.device.type == "cuda" for x in (input, exponent))
-    )
-    return run_into(out, _POW, _aligned(input, exponent, axis), (autocast,))
+    _check_parameter(_POW, exponent, input, exponent)
+    return run_into(out, _POW, _aligned(input, exponent, axis), (out is None and autocasts(input, exponent),))
 
 
 def pow_(input: Tensor, exponent: Operand, *, axis: int | None = None) -> Tensor:
@@ -205,7 +202,7 @@ def pow_(input: Tensor, exponent: Operand, *, axis: int | None = None) -> Tensor
     >>> sw.pow_(torch.tensor([2.0, 3.0]), 2)
     tensor([4., 9.])
     """
-    _check_exponent(input, exponent)
+    _check_parameter(_POW, exponent, input, exponent)
     return _in_place(_POW, input, exponent, axis)
 
 

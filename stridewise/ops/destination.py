@@ -55,7 +55,7 @@ def _write(
     if binding is None:
         if is_symbolic((*operands, target)):
             return overwrite(target, run(operator, operands, options)[0]) if in_place else refuse("`out=`")  # type: ignore[arg-type]
-        operands = normalized(operator.name, operands)
+        operands = normalized(operator.name, operands, operator.to_float)
         if in_place and (observe := observer.get()) and not unsupported(operands):
             observe(f"{operator.name}_", operands, *_prepare(operator, operands, options, target, True))
             return target

@@ -13,6 +13,7 @@ from ..autograd.execution import bind, cached, remember, signature
 from ..autograd.function import apply, run_recorded
 from ..backends import requested_backend
 from ..formula.call import Call
+from ..formula.operations import OPERATIONS
 from ..formula.symbols import Symbol, emit
 from ..formula.tracing import NumberSymbol, refuse
 from ..torch_internals import is_intercepted
@@ -34,6 +35,10 @@ class Operator:
     operation: str | None = None  # its entry in OPERATIONS, if it can be part of a fused function
     prepare_in_place: Callable[..., Call] | None = None  # a call that skips what would not change
 
+    @property
+    def to_float(self) -> bool:
+        return self.operation is not None and OPERATIONS[self.operation].to_float
+
 
 def run(operator: Operator, operands: tuple[Any, ...], options: tuple[Any, ...] = ()) -> Sequence[Tensor]:
     if is_dynamo_compiling():
@@ -53,7 +58,7 @@ def is_symbolic(operands: Sequence[Any]) -> bool:
 def _run_checked(operator: Operator, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
     if is_symbolic(operands):
         return (emit(operator.operation or refuse(f"`{operator.name}`, which is not elementwise"), *operands),)
-    operands = normalized(operator.name, operands)
+    operands = normalized(operator.name, operands, operator.to_float)
     if left_to_torch(operands):
         return _run_foreign(operator, operands, options)
     if subclasses := [type(x) for x in operands if isinstance(x, Tensor) and type(x) not in internals.ORDINARY_TYPES]:

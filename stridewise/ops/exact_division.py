@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import torch_internals as internals
 from .dispatch import run
 from .elementwise import elementwise
+from .operands import autocasts
 
 
 def _torch_division(rounding_mode: str | None) -> Callable[[Any, Any], Tensor]:
@@ -32,6 +33,12 @@ DIVISIONS = {
     mode: elementwise(f"{mode}_divide" if mode else "div", _torch_division(mode), numbers=False)
     for mode in (None, "trunc", "floor")
 }
+_REFLECTED = elementwise("reflected_div", _torch_division(None), numbers=False)
+
+
+def reflected_division(divisor: Tensor, dividend: Any) -> Tensor:
+    """`Tensor.__rtruediv__`, which autocast treats differently from `div`."""
+    return run(_REFLECTED, (dividend, divisor), (autocasts(divisor),))[0]
 
 
 class _Division(torch.autograd.Function):

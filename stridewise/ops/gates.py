@@ -96,6 +96,8 @@ def gru_gates(input_gates: Tensor, hidden_gates: Tensor, h: Tensor) -> Tensor:
 def glu(input: Tensor, dim: int = -1, activation: str = "sigmoid") -> Tensor:
     """The first half along `dim` times the activation of the second: `"silu"` is SwiGLU, `"gelu"` GeGLU.
 
+    Some checkpoints keep the gate in the first half instead.
+
     >>> sw.glu(torch.tensor([2.0, 3.0, -1.0, 4.0]), activation="relu")
     tensor([ 0., 12.])
     """

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..backends import requested_backend
+from ..formula import numbers
 from ..formula.dtypes import SUPPORTED
 
 Scalar = bool | int | float | complex | np.generic
@@ -22,8 +23,8 @@ def unboxed(operand: Any) -> Any:
     return operand.item() if isinstance(operand, np.generic) else operand
 
 
-def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
-    """Tensors and plain Python numbers."""
+def normalized(name: str, operands: Sequence[Any], to_float: bool) -> tuple[Any, ...]:
+    """Tensors and plain Python numbers. `to_float` says that even integers are computed as floats."""
     result = []
     for operand in map(unboxed, operands):
         if isinstance(operand, Tensor):
@@ -31,20 +32,20 @@ def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
         elif isinstance(operand, (float, np.floating)):
             operand = float(operand)
         elif isinstance(operand, int) and not isinstance(operand, bool):
-            operand = _int64(name, int(operand), operands)
+            operand = _int64(name, int(operand), operands, to_float)
         elif not isinstance(operand, (bool, complex, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{name}() takes tensors and numbers, not {type(operand).__name__}")
         result.append(operand)
     return tuple(result)
 
 
-def _int64(name: str, number: int, operands: Sequence[Any]) -> int | float:
+def _int64(name: str, number: int, operands: Sequence[Any], to_float: bool) -> int | float:
     if not -(2**63) <= number < 2**64:
         raise OverflowError(f"{name}(): the integer {number} does not fit in 64 bits")
-    if number < 2**63:
-        return number
-    floats = name == "div" or any(isinstance(x, Tensor) and x.is_floating_point() for x in operands)
-    return float(number) if floats else number - 2**64
+    inexact = (
+        x.is_floating_point() or x.is_complex() if isinstance(x, Tensor) else isinstance(x, float) for x in operands
+    )
+    return numbers.operand(torch.float64 if to_float or any(inexact) else torch.int64, number)
 
 
 def left_to_torch(operands: Sequence[Any]) -> str | None:
@@ -70,6 +71,13 @@ def unsupported(operands: Sequence[Any]) -> str | None:
 def check_fallback_allowed(name: str, operands: Sequence[Any]) -> None:
     if requested_backend() == "triton" and not internals.is_traced() and (reason := unsupported(operands)):
         raise NotImplementedError(f"{name}() on the triton backend: {reason}")
+
+
+def autocasts(*operands: Any) -> bool:
+    """Whether GPU autocast applies to a call. The CPU's widens none of our operations."""
+    return torch.is_autocast_enabled("cuda") and any(
+        isinstance(x, Tensor) and x.device.type == "cuda" for x in operands
+    )
 
 
 def check_tensors(name: str, **tensors: Any) -> None:

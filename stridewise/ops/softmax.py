@@ -12,7 +12,7 @@ from ..formula.dtypes import compute_dtype, kind_of, promote
 from ..formula.graph import Graph
 from ..formula.shapes import dense_strides
 from .dispatch import Operator, run
-from .operands import check_broadcasts_to, check_tensors, dim_from_end
+from .operands import autocasts, check_broadcasts_to, check_tensors, dim_from_end
 
 
 def softmax(
@@ -39,7 +39,7 @@ def softmax(
             raise TypeError(f"softmax(): the mask is added to the input, so it must be floating, not {mask.dtype}")
     if dtype is None:
         dtype = input.dtype if mask is None else promote([kind_of(input), kind_of(mask)])
-        if input.is_cuda and input.is_floating_point() and torch.is_autocast_enabled("cuda"):
+        if input.is_floating_point() and autocasts(input):
             dtype = compute_dtype(dtype)
     elif compute_dtype(dtype) != dtype or input.dtype == torch.float64:
         input = input.to(dtype)  # PyTorch narrows first; widening needs no pass of its own

@@ -1,0 +1,39 @@
+"""The edge conventions that differ between releases of PyTorch, read from the installed one."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Conventions(NamedTuple):
+    fmax_splits_ties: bool  # from 2.14; before, the first operand took a tie's whole gradient
+    fmax_feeds_nan: bool  # in 2.14: beside a NaN, both operands get the whole gradient
+    clamp_splits_ties: bool  # from 2.14, with a tensor bound; at a bound that is a number, the input then gets none
+    clamp_drops_slack_bounds: bool  # in 2.16: an integer bound beyond the dtype's range is fine if it cannot bind
+
+
+@functools.cache
+def installed() -> Conventions:
+    # A new thread is outside the caller's modes, transforms and saved-tensor hooks.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_observed).result()
+
+
+def _observed() -> Conventions:
+    def first_share(function: Any, a: float, b: float) -> float:
+        result = function(*(torch.tensor([x], device="cpu", requires_grad=True) for x in (a, b)))
+        # Calling the node starts none of the engine's threads, which a later fork would lose.
+        return float(result.grad_fn(torch.ones_like(result))[0])
+
+    try:
+        drops_slack_bounds = bool(torch.ones((), dtype=torch.int8, device="cpu").clamp(max=128))
+    except RuntimeError:
+        drops_slack_bounds = False
+    return Conventions(
+        fmax_splits_ties=first_share(torch.fmax, 1.0, 1.0) == 0.5,
+        fmax_feeds_nan=first_share(torch.fmax, torch.nan, 1.0) == 1,
+        clamp_splits_ties=first_share(torch.clamp_min, 1.0, 1.0) == 0.5,
+        clamp_drops_slack_bounds=drops_slack_bounds,
+    )

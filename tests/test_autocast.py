@@ -1,0 +1,65 @@
+"""GPU autocast's dtypes, on fake CUDA tensors so that they are checked without a GPU too."""
+
+import itertools
+import operator
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional as F
+
+import stridewise as sw
+from stridewise.acceleration import _REPLACEMENTS
+
+pytestmark = pytest.mark.no_kernels
+
+UNARY = "neg abs sign reciprocal square sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
+OPERATORS = [getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
+EXPRESSIONS = {
+    **{name: getattr(torch, name) for name in UNARY.split()},
+    **{name: getattr(F, name) for name in ("silu", "gelu", "softplus")},
+    **{f"x {op.__name__} 2": lambda x, op=op: op(x, 2) for op in OPERATORS},
+    **{f"2 {op.__name__} x": lambda x, op=op: op(2, x) for op in OPERATORS},
+    **{f"x {op.__name__} x": lambda x, op=op: op(x, x) for op in OPERATORS},
+    "torch.div(2, x)": lambda x: torch.div(2, x),
+    "special": lambda x: (torch.special.expm1(x), torch.special.log1p(x), torch.special.expit(x)),
+    "others": lambda x: (x.atan2(x), x.lerp(x, 0.5), x.clamp(0, 1), x.fmax(x), x.where(x > 0, 1)),
+    "in place": lambda x: ((x + 1).exp_(), (x + 1).pow_(2), (x + 1).reciprocal_()),
+}
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
+def x(request):
+    # `torch.autocast` turns itself off where there is no GPU.
+    before = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_dtype("cuda", request.param)
+    torch.set_autocast_enabled("cuda", True)
+    with FakeTensorMode():
+        yield torch.empty(3, 4, dtype=request.param, device="cuda")
+    torch.set_autocast_enabled("cuda", False)
+    torch.set_autocast_dtype("cuda", before)
+
+
+def dtypes(result):
+    return [y.dtype for y in (result if isinstance(result, tuple) else (result,))]
+
+
+def test_fused_steps_widen_where_pytorchs_do(x):
+    assert (1 / x).dtype == torch.float32
+    ours = {name: dtypes(sw.fuse(function)(x)) for name, function in EXPRESSIONS.items()}
+    assert ours == {name: dtypes(function(x)) for name, function in EXPRESSIONS.items()}
+
+
+def test_accelerates_replacements_widen_where_pytorchs_functions_do(x):
+    # Autocast leaves in-place calls alone, and the replacement of `F.softmax` takes what a mode passes it.
+    replaced = {f: ours for f, ours in _REPLACEMENTS.items() if not ours.__name__.endswith("_") and f is not F.softmax}
+    compared = set()
+    for (function, ours), arguments in itertools.product(replaced.items(), [(x,), (x, x), (x, 1), (2, x)]):
+        try:
+            wanted = function(*arguments)
+        except (TypeError, RuntimeError, AttributeError):
+            continue
+        if torch.is_tensor(wanted) and (torch.is_tensor(arguments[0]) or not function.__name__.startswith("__")):
+            assert ours(*arguments).dtype == wanted.dtype, (function, arguments)
+            compared.add(function)
+    assert compared == set(replaced)

@@ -1,0 +1,114 @@
+"""Every operation's value and gradient at its kinks, zeros, infinities and NaN, beside the installed PyTorch's."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import stridewise as sw
+from stridewise.formula import conventions
+from stridewise.formula.operations import OPERATIONS
+
+from .helpers import DEVICE, INF, NAN, tensor
+
+POINTS = [0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5, 20.0, INF, -INF, NAN]
+UNARY = "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
+BINARY = "add sub mul div pow maximum minimum fmax fmin remainder fmod atan2 clamp_min clamp_max"
+# By entry of the operations table: PyTorch's function, and how many tensors it takes.
+FUNCTIONS = {
+    **{name: (getattr(torch, name), 1) for name in UNARY.split()},
+    **{name: (getattr(torch, name), 2) for name in BINARY.split()},
+    **{name: (getattr(F, name), 1) for name in ("silu", "gelu", "softplus")},
+    **{f"{mode}_divide": (partial(torch.div, rounding_mode=mode), 2) for mode in ("trunc", "floor")},
+    **{f"{name}_scaled": (partial(getattr(torch, name), alpha=-3), 2) for name in ("add", "sub")},
+    "tanh_gelu": (partial(F.gelu, approximate="tanh"), 1),
+    "reflected_div": (lambda x: 2 / x, 1),
+    "clamp": (torch.clamp, 3),
+    "lerp": (torch.lerp, 3),
+    "where": (lambda a, b: torch.where(a > b, a, b), 2),
+}
+WITHOUT_GRADIENT = {"and", "or", "xor", "lt", "le", "eq", "ne", "heaviside"}
+
+
+def values_and_gradients(function, columns):
+    inputs = [x.clone().requires_grad_() for x in columns]
+    result = function(*inputs)
+    seed = torch.linspace(-2, 3, result.numel(), dtype=result.dtype, device=result.device)
+    return [result, *torch.autograd.grad(result, inputs, seed)]
+
+
+def check(function, count, dtype, wrap=sw.fuse):
+    columns = torch.tensor(list(itertools.product(POINTS, repeat=count)), dtype=dtype).T
+    found = values_and_gradients(wrap(function), columns.to(DEVICE))
+    for place, (got, wanted) in enumerate(zip(found, values_and_gradients(function, columns), strict=True)):
+        wrong = ~torch.isclose(got.cpu(), wanted, rtol=1e-5, atol=1e-6, equal_nan=True)
+        what = f"gradient {place - 1}" if place else "value"
+        assert not wrong.any(), f"{what} at {columns.T[wrong].tolist()}: {got.cpu()[wrong]}, not {wanted[wrong]}"
+
+
+def test_every_operation_is_here():
+    assert {*FUNCTIONS, *WITHOUT_GRADIENT} == {*OPERATIONS, "where"}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_on_tensors(backend, name):
+    check(*FUNCTIONS[name], torch.float64)
+
+
+@pytest.mark.parametrize("name", ["fmax", "fmin", "clamp", "clamp_min", "clamp_max"])
+def test_conventions_that_vary_in_fp32(backend, name):
+    check(*FUNCTIONS[name], torch.float32)
+
+
+WITH_NUMBERS = {
+    "min": lambda x, n: x.clamp(min=n),
+    "max": lambda x, n: x.clamp_max(n),
+    "from": lambda x, n: x.clamp(n, 1.0),
+    "to": lambda x, n: x.clip(0, n),
+    "power": lambda x, n: x**n,
+    "base": lambda x, n: n**x,
+    "weight": lambda x, n: x.lerp(2 * x + 1, n),
+    "threshold": lambda x, n: F.softplus(x, threshold=n),
+}
+
+
+@pytest.mark.parametrize("name", WITH_NUMBERS)
+def test_with_a_number(backend, name):
+    fused = sw.fuse(WITH_NUMBERS[name])
+    for number in (0.0, 0.5, 1.0, 2.0, -1.0):
+        check(partial(WITH_NUMBERS[name], n=number), 1, torch.float64, lambda _, n=number: partial(fused, n=n))
+
+
+@pytest.mark.parametrize("name", ["min", "to"])
+def test_a_traced_clamp_keeps_the_convention_for_numbers(name):
+    check(partial(WITH_NUMBERS[name], n=1.0), 1, torch.float32, lambda f: torch.func.functionalize(sw.fuse(f)))
+
+
+def test_a_bound_of_no_dimensions_is_a_number_only_beside_one():
+    x, bound = tensor([1.0, 3.0], grad=True), tensor(3.0)
+    for function in (lambda x, n, b: x.clamp(n, b), lambda x, n, b: x.clamp(b - 2, b), lambda x, n, b: x.clamp(max=b)):
+        assert_close(*(torch.autograd.grad(f(x, 1.0, bound).sum(), x) for f in (sw.fuse(function), function)))
+
+
+@pytest.mark.parametrize("context", ["inference", "checkpoint", "transform", "meta"])
+def test_conventions_read_the_same_in_any_context(context):
+    wanted, found = conventions.installed(), []
+
+    def read(x):
+        conventions.installed.cache_clear()
+        found.append(conventions.installed())
+        return x.sin().sum()
+
+    x = tensor([1.0], grad=True)
+    if context == "checkpoint":
+        checkpoint(read, x, use_reentrant=False).backward()
+    elif context == "transform":
+        torch.func.grad(read)(x)
+    else:
+        with torch.inference_mode() if context == "inference" else torch.device("meta"):
+            read(x)
+    assert set(found) == {wanted}
