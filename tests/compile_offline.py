@@ -1,5 +1,6 @@
 """Compile kernels for a target that need not be present: `python -m tests.compile_offline TARGET`."""
 
+import re
 import sys
 
 import torch
@@ -8,23 +9,54 @@ from triton.backends.compiler import GPUTarget
 import stridewise as sw
 from bench.cases import CASES, make_inputs
 from stridewise.explanation import planned_calls
+from stridewise.formula.call import map_call
+from stridewise.formula.graph import Graph
+from stridewise.formula.primitives import HALF_VARIANTS, PRIMITIVES
 from stridewise.kernels.compiler import compile_launch
+from stridewise.kernels.plan import H100_MULTIPROCESSORS, Memory, plan
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)
 }
+FOR_HALVES = {name for variants in HALF_VARIANTS.values() for name in variants.values()}
 
 
-@sw.fuse
-def every_primitive(x, y, n):
-    unary = (
-        x.sign() + x.sqrt() + x.rsqrt() + x.expm1() + x.log1p() + x.sin() + x.erf() + x.relu() + x.tanh() + x.sigmoid()
-    )
-    binary = x**y + x**n + x // y + x % y + x.atan2(y) + x.fmax(y) + x.clamp(-y, y) + x.div(y, rounding_mode="trunc")
-    return unary + binary, (x.long() // y.long()) ** y.long() % 3 > 1
+def arguments(name, values, condition, number):
+    """As many as its spelling has places for."""
+    count = 1 + max(map(int, re.findall(r"{(\d)}", PRIMITIVES[name].triton)))
+    if name in ("where", "gate"):
+        return [condition, *values[: count - 1]]
+    return [values[0], number] if name == "pow_number" else values[:count]
+
+
+def takes(name, dtype):
+    """Whether formulas apply it to this dtype: they do if torch computes it there."""
+    if dtype != torch.float32 and (name in FOR_HALVES or (name == "pow_number" and not dtype.is_floating_point)):
+        return False
+    x = torch.ones(1, dtype=dtype)
+    try:
+        return PRIMITIVES[name].eager(*arguments(name, [x] * 3, x > 0, x)).dtype in (dtype, torch.bool)
+    except RuntimeError:
+        return False
+
+
+def every_primitive(dtype):
+    """The launch that adds up every primitive of a dtype."""
+    graph = Graph()
+    *values, number = (graph.input(place, dtype) for place in range(4))
+    terms = [
+        graph.apply(name, *arguments(name, values, values[0] < values[1], number)).to(dtype)
+        for name in PRIMITIVES
+        if takes(name, dtype)
+    ]
+    x = torch.empty(1000, dtype=dtype, device="meta")
+    call = map_call(graph.finish([{0: sum(terms)}]), [x, x, x, x[0]])
+    return plan(call, [*[Memory((1,))] * 3, None, Memory((1,))], H100_MULTIPROCESSORS).launches[0]
 
 
 def main(target):
+    launches = [every_primitive(dtype) for dtype in (torch.float32, torch.float64, torch.int64)]
+    assert {step.op for launch in launches for step in launch.formula.steps} >= PRIMITIVES.keys()
     names = [
         "per-feature divisor (div)",
         "width 1001 (mul)",
@@ -33,14 +65,12 @@ def main(target):
         "attention softmax",
     ]
     calls = [(CASES[name].ours, make_inputs(name, "bf16", 1 << 24, "meta")) for name in names]
-    for dtype in (torch.float16, torch.float64):
-        x = torch.empty(3, 1000, dtype=dtype, device="meta")[:, ::2]
-        calls.append((every_primitive, [x, x, 2.5]))
+    calls.append((sw.tanh, [torch.empty(1000, dtype=torch.float16, device="meta")]))
     for function, inputs in calls:
         (call,) = planned_calls(function, inputs, {})
-        plans = call.forward if function is every_primitive else call.forward + call.backward
-        for launch in (launch for plan in plans for launch in plan.launches):
-            assert compile_launch(launch, target).kernel
+        launches += [launch for planned in call.forward + call.backward for launch in planned.launches]
+    for launch in launches:
+        assert compile_launch(launch, target).kernel
     print("compiled")
 
 

@@ -21,6 +21,28 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
+    parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
+    parser.addoption("--failures-at-once", action="store_true", help="print each failure when it happens")
+
+
+class FailurePrinter:
+    """A run that is killed never reaches pytest's own report."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write_line(f"\nFAILURE IN {report.nodeid}\n{report.longreprtext}")
+            terminal.flush()
+
+    pytest_collectreport = pytest_runtest_logreport
+
+
+def pytest_configure(config):
+    if config.getoption("--failures-at-once") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailurePrinter(config))
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 from stridewise.traffic import tensors_in
 
+from .terms import Terms
+
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIMULATED = DEVICE == "cpu" and os.environ.get("TRITON_INTERPRET") == "0"
@@ -45,13 +47,20 @@ def assert_same_bits(got, wanted):
     assert_equal(bits(got.masked_fill(got.isnan(), 0)), bits(wanted.masked_fill(wanted.isnan(), 0)))
 
 
-def assert_rounded(got, exact, roundings=4):
-    """Within one rounding to `got`'s dtype, plus a few in the compute type at the scale of the largest value."""
-    compute = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
-    scale = float(exact.detach().nan_to_num(0, 0, 0).abs().max()) if exact.numel() else 0
-    own = torch.finfo(got.dtype)
-    assert_close(
-        got.double(), exact, rtol=own.eps, atol=roundings * compute * scale + own.tiny * own.eps, equal_nan=True
+def assert_rounded(got, exact, terms=None, roundings=4):
+    """Each element is within one rounding to `got`'s dtype, plus a few in the compute type at the scale of `terms`.
+
+    `terms` is, for each element, the size of what was added up to give it. By default that is the element itself.
+    """
+    assert got.shape == exact.shape
+    own, compute = torch.finfo(got.dtype), torch.finfo(torch.promote_types(got.dtype, torch.float32))
+    got, exact = got.detach().double(), exact.detach()
+    terms = exact.abs() if terms is None else terms
+    bound = (own.eps * exact.abs() + roundings * compute.eps * terms).nan_to_num(0, 0, 0) + own.tiny * own.eps
+    wrong = ~((got == exact) | ((got - exact).abs() <= bound) | (got.isnan() & exact.isnan()))
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} elements are off, first at {wrong.nonzero()[0].tolist()}: "
+        f"{got[wrong][0]} is not within {bound[wrong][0]} of {exact[wrong][0]}"
     )
 
 
@@ -61,15 +70,15 @@ def check_against_float64(ours, reference, inputs, roundings=16):
         x.detach().double().requires_grad_(x.requires_grad) if torch.is_tensor(x) and x.is_floating_point() else x
         for x in inputs
     ]
-    outputs, wanted = tensors_in(ours(*inputs)), tensors_in(reference(*exact))
-    for got, value in zip(outputs, wanted, strict=True):
-        assert_rounded(got, value.double(), roundings)
-    seeds = [positive(*y.shape, dtype=y.dtype) for y in outputs]
     leaves, exact_leaves = ([x for x in tensors_in(group) if x.requires_grad] for group in (inputs, exact))
+    outputs = tensors_in(ours(*inputs))
+    seeds = [positive(*y.shape, dtype=y.dtype) for y in outputs]
     gradients = torch.autograd.grad(outputs, leaves, seeds) if leaves else ()
-    exact_gradients = torch.autograd.grad(wanted, exact_leaves, [g.double() for g in seeds]) if leaves else ()
-    for got, value in zip(gradients, exact_gradients, strict=True):
-        assert_rounded(got, value, roundings)
+    with Terms() as terms:
+        wanted = tensors_in(reference(*exact))
+        wanted += torch.autograd.grad(wanted, exact_leaves, [g.double() for g in seeds]) if leaves else ()
+    for got, value in zip([*outputs, *gradients], wanted, strict=True):
+        assert_rounded(got, value.double(), terms.of(value), roundings)
     return outputs, gradients
 
 

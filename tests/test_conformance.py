@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import stridewise as sw
 from stridewise.formula.dtypes import HALVES, SUPPORTED
 
-from .helpers import DEVICE
+from .helpers import DEVICE, randn
 
 pytest.importorskip("expecttest")
 from torch.testing._internal.common_methods_invocations import op_db
@@ -55,7 +55,7 @@ def check_sample(op, sample):
     )
     assert_close(got.cpu(), exact.to(got.dtype), equal_nan=True)
     if got.requires_grad and op.supports_autograd:
-        seed = torch.ones_like(got)
+        seed = randn(*got.shape, dtype=got.dtype)  # ones would make softmax's gradient zero
         leaves, exact_leaves = (
             [x for x in group if torch.is_tensor(x) and x.requires_grad] for group in (args, exact_args)
         )
