@@ -5,6 +5,7 @@ import importlib.util
 import math
 import re
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from . import plots, report, results
 from .cases import CASES, DTYPES
 from .counted import Count
 from .models import MODELS, Overheads, TrainingStep
-from .rows import OURS, Row
+from .rows import COMPILED, OURS, Row
 from .workers import Job, Record, run_jobs
 
 _SIZES = "256MB,4KB,16MB,1GB,1MB"  # in order of importance, for when time runs out
@@ -29,24 +30,56 @@ def _sizes(text: str) -> list[int]:
     return sizes
 
 
-def _measure(options: argparse.Namespace) -> list[Record]:
+def _batches(options: argparse.Namespace) -> list[tuple[list[Job], dict[str, str]]]:
+    """The jobs, most valuable first, with the environment that they need."""
+
     def chosen(*names: str) -> bool:
         return any(options.filter.lower() in name.lower() for name in names)
 
-    cases = [(name, dtype) for name, case in CASES.items() if chosen(name, case.group) for dtype in options.dtypes]
-    models = [name for name in MODELS if chosen(name, "models")]
+    names = [name for name, case in CASES.items() if chosen(name, case.group)]
+    cases = [(name, dtype) for dtype in options.dtypes for name in names]
+    models = [name for name in MODELS if chosen(name, "models") and not options.rows_only]
     if importlib.util.find_spec("transformers") is None:
         models = [name for name in models if name not in ("BERT", "Llama")]
-    jobs: list[Job]
     if torch.cuda.is_available():
-        jobs = [TrainingStep(name, way, "cuda") for name in models for way in (OURS, "eager", "torch.compile")]
-        jobs += [Overheads()] if chosen("overheads") else []
-        jobs += [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
-        return run_jobs(jobs, seconds=options.minutes * 60)
-    jobs = [TrainingStep(name, way, "cpu") for name in models for way in (OURS, "eager")]
-    jobs += [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
-    counts = [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
-    return run_jobs(jobs, {"TRITON_INTERPRET": "1"}) + run_jobs(counts, {"TRITON_INTERPRET": "0"})
+        rows: list[Job] = [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
+        whole: list[Job] = [TrainingStep(name, way, "cuda") for name in models for way in (OURS, "eager", COMPILED)]
+        whole += [Overheads()] if chosen("overheads") and not options.rows_only else []
+        return [(rows[: len(names)] + whole + rows[len(names) :], {})]
+    checks: list[Job] = [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
+    checks += [TrainingStep(name, way, "cpu") for name in models for way in (OURS, "eager")]
+    counts: list[Job] = [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
+    return [(checks, {"TRITON_INTERPRET": "1"}), (counts, {"TRITON_INTERPRET": "0"})]
+
+
+def _measure(options: argparse.Namespace, kept: list[Record]) -> results.Results:
+    """Run the jobs that `kept` lacks. The data file and the report are rewritten after each, in case we are killed."""
+    deadline, done, records = time.monotonic() + options.minutes * 60, {r.get("job") for r in kept}, list(kept)
+    where, path = results.environment(), options.out / "results.json"
+
+    def arrived(found: list[Record]) -> None:
+        records.extend(found)
+        results.replace(options.out / "report.md", report.markdown(results.save(path, records, where)))
+
+    for jobs, environment in _batches(options):
+        missing = [job for job in jobs if repr(job) not in done]
+        run_jobs(missing, environment, seconds=deadline - time.monotonic(), arrived=arrived)
+    return results.load(path)
+
+
+def _loaded(parser: argparse.ArgumentParser, path: Path) -> results.Results:
+    try:
+        return results.load(path)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {path}: {error}")
+
+
+def _kept(parser: argparse.ArgumentParser, path: Path) -> list[Record]:
+    """The records of the jobs that an earlier run finished."""
+    earlier, now = _loaded(parser, path), results.environment()
+    if any(earlier[key] != now[key] for key in ("gpu", "versions")):
+        parser.error(f"cannot resume {path}: it was measured on another GPU or with other versions")
+    return [record for record in earlier["records"] if record["kind"] != "failure" and "job" in record]
 
 
 def main() -> int:
@@ -59,23 +92,24 @@ def main() -> int:
     parser.add_argument(
         "--sizes", type=_sizes, default=_SIZES, help="bytes that a forward moves (default: %(default)s)"
     )
-    parser.add_argument("--minutes", type=float, default=math.inf, help="on a GPU, report what is done by about then")
+    parser.add_argument("--rows-only", action="store_true", help="leave out the models and the overheads")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="report what is done by then")
+    parser.add_argument("--resume", action="store_true", help="keep the results in --out, and run what they lack")
     parser.add_argument("--render", type=Path, metavar="FILE", help="report on this data file instead of measuring")
     options = parser.parse_args()
     if options.render:
-        try:
-            data = results.load(options.render)
-        except (OSError, ValueError) as error:
-            parser.error(f"cannot read {options.render}: {error}")
-    elif not (records := _measure(options)):
+        data = _loaded(parser, options.render)
+        options.out.mkdir(parents=True, exist_ok=True)
+        results.replace(options.out / "report.md", report.markdown(data))
+    elif any(jobs for jobs, _ in _batches(options)):
+        earlier = options.out / "results.json"
+        kept = _kept(parser, earlier) if options.resume and earlier.exists() else []
+        options.out.mkdir(parents=True, exist_ok=True)
+        data = _measure(options, kept)
+    else:
         parser.error(f"nothing to run matches {options.filter!r}; the cases are: {', '.join(CASES)}")
-    options.out.mkdir(parents=True, exist_ok=True)
-    if not options.render:
-        data = results.save(options.out / "results.json", records)
-    text = report.markdown(data)
-    (options.out / "report.md").write_text(text, encoding="utf-8")
     plots.draw(data, options.out)
-    print(re.split(r"\n## (?:bf16|fp32),", text)[0], f"\nThe full report is in {options.out}.")
+    print(re.split(r"\n## (?:bf16|fp32),", report.markdown(data))[0], f"\nThe full report is in {options.out}.")
     return int(any("error" in r and r.get("implementation", OURS) == OURS for r in data["records"]))
 
 

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
 import stridewise as sw
 
 Function = Callable[..., Any]
 Draw = Callable[..., Tensor]  # (*shape, dtype=the row's)
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_ZEROS = WeakTensorKeyDictionary()  # made once for each input, outside the timed calls
 _GATES = ["sigmoid", "sigmoid", "tanh", "sigmoid"]
 
 
@@ -96,8 +98,10 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def _builtin_lstm(gates: Tensor, cell: Tensor) -> Any:
-    # It adds two sets of gates. Zeros with no memory behind them cost it no traffic.
-    return torch.ops.aten._thnn_fused_lstm_cell(gates, gates.new_zeros(()).expand_as(gates), cell)[:2]
+    # It adds two sets of gates. Zeros of stride 0 would send it down its slow indexing path, so they are dense.
+    if gates not in _ZEROS:
+        _ZEROS[gates] = torch.zeros_like(gates)
+    return torch.ops.aten._thnn_fused_lstm_cell(gates, _ZEROS[gates], cell)[:2]
 
 
 def _liger(module: str, name: str, *order: int) -> tuple[str, Function]:

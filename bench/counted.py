@@ -14,16 +14,22 @@ from .cases import CASES, make_inputs
 from .workers import Record
 
 _ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bsuf](\d+)\s")
+_PREFETCH = re.compile(r"\bcp\.async\.c[ag]\.shared\.global\S*\s+\[[^]]*\],\s*\[[^]]*\],\s*(\w+)")
+
+
+def compiled_for_h100(launch: Launch) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    from stridewise.kernels.compiler import compile_launch
+
+    return compile_launch(launch, GPUTarget("cuda", 90, 32))
 
 
 def resources(launch: Launch) -> dict[str, Any]:
     """Registers, spilled bytes, and how many global accesses of each width in bytes the code has."""
     import triton
-    from triton.backends.compiler import GPUTarget
 
-    from stridewise.kernels.compiler import compile_launch
-
-    compiled = compile_launch(launch, GPUTarget("cuda", 90, 32))
+    compiled = compiled_for_h100(launch)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -32,6 +38,7 @@ def resources(launch: Launch) -> dict[str, Any]:
             re.findall(r"(\w+):(\d+)", subprocess.run(command, capture_output=True, text=True, check=True).stdout)
         )
     widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in _ACCESS.findall(compiled.asm["ptx"])]
+    widths += [int(size, 0) for size in _PREFETCH.findall(compiled.asm["ptx"])]
     tiling, space = launch.tiling, launch.space
     share = tiling.row_tile * tiling.column_tile // (32 * tiling.warps)
     return {

@@ -1,31 +1,76 @@
-"""Run the tests, the demonstration and the benchmark, past any failure, and keep their logs in one folder."""
+"""Run the tests, the demonstration and the benchmark, most valuable first and past any failure, into one folder."""
 
 import argparse
+import importlib.util
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path(__file__).resolve().parent.parent
-_REPORT_SECONDS = 30
+_BENCH_MARGIN = 20  # seconds for the benchmark to start, and to draw its plots
+_PYTEST = ["-m", "pytest", "-v", "--tb=short", "--failures-at-once"]
+_OPTIONAL = {
+    "expecttest": "the conformance tests are skipped",
+    "transformers": "the BERT and Llama tests and rows are skipped",
+    "liger_kernel": "Liger is not compared",
+    "flag_gems": "FlagGems is not compared",
+}
+
+
+class Stage(NamedTuple):
+    name: str
+    log: str
+    share: float  # of the time that is left, at most
+    arguments: list[str]
+
+
+STAGES = [
+    Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"]),
+    Stage("256 MB bf16 rows", "bench", 0.5, ["-m", "bench", "--rows-only", "--sizes", "256MB", "--dtypes", "bf16"]),
+    Stage("demo", "demo", 0.15, ["-m", "stridewise"]),
+    Stage("tests", "tests", 0.6, [*_PYTEST, "-n", "logical", "--durations=10"]),
+    Stage("bench", "bench", 1, ["-m", "bench", "--resume"]),
+]
 
 
 def run_logged(arguments: list[str], log: Path, seconds: float) -> str:
     """One Python command's outcome, in words. At its time limit it is killed with all that it started."""
     start = time.monotonic()
-    with log.open("w") as file:
+    with log.open("a") as file:
         process = subprocess.Popen(
             [sys.executable, "-u", *arguments], cwd=_ROOT, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
         )
         try:
             outcome = "failed" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
             outcome = "ran out of time"
+        finally:
+            if process.poll() is None:  # also when this check is itself interrupted
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
     return f"{outcome} in {time.monotonic() - start:.0f} s"
+
+
+def _findings(folder: Path) -> list[str]:
+    """What the folder holds so far, and what cannot run here."""
+    lines = [f"{name} is missing, so {loss}" for name, loss in _OPTIONAL.items() if not importlib.util.find_spec(name)]
+    if (log := folder / "tests.log").exists():
+        text = log.read_text(errors="replace")
+        lines.append(f"tests.log: {text.count(' PASSED ')} passed, {text.count('FAILURE IN ')} failed")
+    if (data := folder / "results.json").exists():
+        results = json.loads(data.read_text())
+        errors = [record["error"] for record in results["records"] if "error" in record]
+        not_run = sum(error.startswith("not run") for error in errors)
+        lines.append(
+            f"results.json: {len(results['records']) - len(errors)} records on {results['gpu'] or 'no GPU'}, "
+            f"{len(errors) - not_run} errors, {not_run} jobs not run"
+        )
+    return lines
 
 
 def main() -> int:
@@ -33,23 +78,34 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="receives at most 8 files")
     parser.add_argument("--minutes", type=float, default=8, help="the limit for all of it (default: %(default)s)")
     options = parser.parse_args()
-    folder = options.folder.resolve()
+    if not options.minutes > 0:
+        parser.error(f"--minutes must be positive, not {options.minutes}")
+    folder, deadline = options.folder.resolve(), time.monotonic() + options.minutes * 60 - 2
     folder.mkdir(parents=True, exist_ok=True)
-    total = options.minutes * 60 - 5
-    deadline, lines = time.monotonic() + total, []
-    stages = {  # each with the largest share of the time that it may take
-        "tests": (["-m", "pytest", "-n", "logical", "-q", "--tb=short", "--durations=10"], 0.45),
-        "demo": (["-m", "stridewise"], 0.1),
-        "bench": (["-m", "bench", "--out", str(folder)], 1),
-    }
-    for name, (arguments, share) in stages.items():
-        seconds = min(share * total, deadline - time.monotonic())
-        if name == "bench":  # so that it writes what it has before it would be killed
-            arguments = [*arguments, "--minutes", str((seconds - _REPORT_SECONDS) / 60)]
-        lines.append(f"{name}: {run_logged(arguments, folder / f'{name}.log', seconds)}")
-        print(lines[-1], flush=True)
-        (folder / "summary.txt").write_text("\n".join(lines) + "\n")
-    return int(not all(": passed" in line for line in lines))
+    for name in {"results.json", "report.md", *(f"{stage.log}.log" for stage in STAGES)}:
+        (folder / name).unlink(missing_ok=True)  # an earlier check's must not pass for this one's
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    outcomes = {stage.name: "not run" for stage in STAGES}
+
+    def summary() -> str:
+        return "\n".join([*(f"{name}: {outcome}" for name, outcome in outcomes.items()), *_findings(folder), ""])
+
+    try:
+        for name, log, share, arguments in STAGES:
+            seconds = max(0, share * (deadline - time.monotonic()))
+            if log == "bench":
+                minutes = max(seconds - _BENCH_MARGIN, seconds / 2) / 60
+                arguments = [*arguments, "--out", str(folder), "--minutes", str(minutes)]
+            outcomes[name] = "did not finish"
+            (folder / "summary.txt").write_text(summary())
+            print(f"running: {name}", flush=True)
+            outcomes[name] = run_logged(arguments, folder / f"{log}.log", seconds)
+    finally:
+        for unfinished in folder.glob("*.partial"):
+            unfinished.unlink()
+        (folder / "summary.txt").write_text(summary())
+        print(summary(), end="")
+    return int(not all(outcome.startswith("passed") for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

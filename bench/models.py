@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,8 @@ from torch import Tensor
 
 import stridewise as sw
 
-from .rows import OURS, compiled_afresh
+from .inductor import compiled_afresh, forget_tuning
+from .rows import COMPILED, OURS
 from .timing import Step, call_time, peak_bytes
 from .workers import Record
 
@@ -56,6 +58,7 @@ class TrainingStep:
     implementation: str
     device: str
     step: Step | None = field(default=None, repr=False)
+    accelerated: Any = field(default=None, repr=False)  # the last step's report
 
     def prepare(self) -> None:
         ours, tiny, unedited = self.implementation == OURS, self.device != "cuda", self.model in ("BERT", "Llama")
@@ -64,10 +67,14 @@ class TrainingStep:
             model, output = (
                 _transformer(self.model, tiny) if unedited else _layers(self.model, sw.nn if ours else torch.nn, tiny)
             )
-        run = torch.compile(model, dynamic=False) if self.implementation == "torch.compile" else model
+        run = compiled_afresh(model, fullgraph=False) if self.implementation == COMPILED else model
 
         def step() -> Tensor:
-            with sw.accelerate() if ours and unedited else contextlib.nullcontext():
+            # Without a GPU the point is to check the kernels, which `auto` would not run.
+            with (
+                sw.backend("triton" if tiny else "auto"),
+                sw.accelerate() if ours and unedited else contextlib.nullcontext() as self.accelerated,
+            ):
                 loss = output(run)[..., :8].float().square().mean()
             loss.backward()
             model.zero_grad()
@@ -78,14 +85,21 @@ class TrainingStep:
 
     def measure(self) -> list[Record]:
         assert self.step is not None
-        record = {
+        if self.implementation == COMPILED:
+            forget_tuning()
+        record: Record = {
             "kind": "model",
             "model": self.model,
             "implementation": self.implementation,
             "loss": float(self.step()),
         }
+        if self.accelerated is not None:
+            left: Counter[str] = Counter()
+            for (_, reason), count in self.accelerated.left.items():
+                left[reason] += count
+            record |= {"taken": dict(self.accelerated.taken), "left": dict(left)}
         if self.device == "cuda":
-            record |= {"peak_bytes": peak_bytes(self.step), "call_us": call_time(self.step, calls=5, rounds=7)}
+            record |= {"peak_bytes": peak_bytes(self.step), "call_us": call_time(self.step, calls=3)}
         return [record]
 
 
@@ -99,6 +113,7 @@ def _default_dtype(dtype: torch.dtype) -> Any:
         torch.set_default_dtype(before)
 
 
+@dataclass
 class Overheads:
     def prepare(self) -> None:
         self._first_calls(lambda x, y: x * y + 1)  # loads both compilers, which happens once a process

@@ -45,7 +45,7 @@ def _legend(figure: Figure) -> None:
     handles = {
         label: handle for panel in figure.axes for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=len(handles))
+    figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=len(handles) or 1)
 
 
 def _bandwidth(rows: dict[Any, Any], gpu: str) -> Figure:
@@ -61,7 +61,9 @@ def _bandwidth(rows: dict[Any, Any], gpu: str) -> Figure:
         for name, (color, marker) in _STYLES.items():
             found = [(place, rows.get((dtype, size, way, case), {})) for place, case in enumerate(cases)]
             points = [
-                (row["copy"]["kernel_us"][0] / row[name]["kernel_us"][0], place) for place, row in found if name in row
+                (row["copy"]["kernel_us"][0] / row[name]["kernel_us"][0], place)
+                for place, row in found
+                if {name, "copy"} <= row.keys()
             ]
             if points:
                 shares, places = zip(*points, strict=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .results import Results, of_kind, size_name, timed_rows
 from .rows import OURS
+from .workers import NOT_RUN
 
 NOISE = 0.03  # two timings closer than this, or whose quantiles overlap, are a tie
 LARGE = 1 << 28  # bytes, from which the targets apply
@@ -55,7 +56,15 @@ def _sections(results: Results) -> Iterator[tuple[str, Sequence[str], Iterable[S
     yield "Wins / ties / losses over all rows", ["Size", "Measure", *peers], _tally(rows, peers)
     yield (
         "Training steps",
-        ["Model", "Implementation", "Step, us", "Speed over eager", "Peak memory", "Loss"],
+        [
+            "Model",
+            "Implementation",
+            "Step, us",
+            "Speed over eager",
+            "Peak memory",
+            "Loss",
+            "Calls that accelerate took",
+        ],
         _models(results),
     )
     yield "Overheads", ["What", "Time, us"], ([r["what"], _time(r["call_us"])] for r in of_kind(results, "overhead"))
@@ -87,10 +96,19 @@ def _time(quantiles: Sequence[float]) -> str:
 
 
 def _failures(results: Results) -> Iterator[list[str]]:
-    for r in results["records"]:
-        if "error" in r:
-            what = r.get("job") or f"{r['implementation']}: {r['case']}, {r['dtype']}, {size_name(r['size'])}"
-            yield [what, r["error"].replace("|", "/")]
+    failed = [r for r in results["records"] if "error" in r]
+    not_run = [r for r in failed if r["error"] == NOT_RUN]
+    for r in failed:
+        if r["kind"] == "row":
+            yield [f"{r['implementation']}: {r['case']}, {r['dtype']}, {size_name(r['size'])}", _cell(r["error"])]
+        elif r["error"] != NOT_RUN:
+            yield [r["job"], _cell(r["error"])]
+    if not_run:
+        yield [f"{len(not_run)} jobs, which the data file lists", NOT_RUN]
+
+
+def _cell(text: str) -> str:
+    return text.replace("|", "/")
 
 
 def _missed_targets(rows: dict[Any, Row]) -> Iterator[list[str]]:
@@ -104,8 +122,8 @@ def _missed_targets(rows: dict[Any, Row]) -> Iterator[list[str]]:
         for peer, target in targets:
             if peer in row and speedup(row, peer) < target:
                 yield [*_named(key), f"{target} of {peer}", f"{speedup(row, peer):.2f}"]
-        if row[OURS]["group"] == "gates" and way == "backward" and "eager" in row:
-            both = [row, rows[dtype, size, "forward", case]]
+        both = [row, rows.get((dtype, size, "forward", case), {})]
+        if row[OURS]["group"] == "gates" and way == "backward" and all("eager" in r for r in both):
             eager, ours = (sum(r[name]["kernel_us"][0] for r in both) for name in ("eager", OURS))
             if eager < 3 * ours:
                 yield [*_named(key)[:3], "both", "3 of eager", f"{eager / ours:.2f}"]
@@ -135,7 +153,13 @@ def _models(results: Results) -> Iterator[list[str]]:
             f"{gain:.2f}{verdict}",
             size_name(r["peak_bytes"]),
             f"{r['loss']:.4g}",
+            _taken(r) if "taken" in r else "",
         ]
+
+
+def _taken(record: dict[str, Any]) -> str:
+    taken, left = (sum(record[key].values()) for key in ("taken", "left"))
+    return ", ".join([f"{taken} of {taken + left}", *(f"{count} {name}" for name, count in record["taken"].items())])
 
 
 def _line(key: tuple[str, int, str, str], row: Row, peers: Sequence[str]) -> list[str]:
@@ -150,7 +174,7 @@ def _line(key: tuple[str, int, str, str], row: Row, peers: Sequence[str]) -> lis
 
     own = [
         _time(ours["kernel_us"]),
-        f"{speedup(row, 'copy'):.0%}",
+        f"{speedup(row, 'copy'):.0%}" if "copy" in row else "",
         _time(ours["call_us"]),
         size_name(ours["peak_bytes"]),
     ]

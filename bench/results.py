@@ -25,12 +25,19 @@ def environment() -> dict[str, Any]:
     return {"date": datetime.date.today().isoformat(), "gpu": gpu, "versions": versions}
 
 
-def save(path: Path, records: list[dict[str, Any]]) -> Results:
-    head = json.dumps({"format_version": FORMAT_VERSION, **environment()})
+def save(path: Path, records: list[dict[str, Any]], where: dict[str, Any] | None = None) -> Results:
+    head = json.dumps({"format_version": FORMAT_VERSION, **(where or environment())})
     rounded = json.loads(json.dumps(records), parse_float=lambda text: float(f"{float(text):.5g}"))
     lines = ",\n".join(json.dumps(record, separators=(",", ":")) for record in rounded)  # one a line, for diffs
-    path.write_text(f'{head[:-1]}, "records": [\n{lines}\n]}}\n', encoding="utf-8")
+    replace(path, f'{head[:-1]}, "records": [\n{lines}\n]}}\n')
     return load(path)
+
+
+def replace(path: Path, text: str) -> None:
+    """Write a file so that being killed leaves the old text or the new."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def load(path: Path) -> Results:

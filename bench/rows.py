@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib.util
-import types
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,23 +16,14 @@ from stridewise.explanation import planned_calls
 from stridewise.traffic import tensors_in
 
 from .cases import CASES, Function, make_inputs
+from .inductor import compiled_afresh, forget_tuning
 from .timing import Step, call_time, captured, kernel_time, peak_bytes
 from .workers import Record
 
-OURS = "stridewise"
+OURS, COMPILED = "stridewise", "torch.compile"
 # On the norm of the error. Eager bf16 rounds every intermediate, and its gradients need this much.
 _TOLERANCES = {"bf16": 3e-2, "fp32": 1e-4}
 _CHECKED_BYTES = 1 << 25  # above this, float64 is too large to keep in every worker, and eager is the reference
-
-
-def compiled_afresh(function: Function) -> Function:
-    """With its own code object, so that Dynamo's recompile limit never turns this peer into eager."""
-
-    def call(*inputs: Tensor) -> Any:
-        return function(*inputs)
-
-    fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    return torch.compile(fresh, dynamic=False, fullgraph=True)
 
 
 def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
@@ -66,10 +57,7 @@ class Row:
         case = CASES[self.case]
         self.functions = {OURS: case.ours, "eager": case.eager}
         if self.peers:
-            from torch._functorch import config
-
-            config.donated_buffer = False  # or a compiled backward could run only once
-            self.functions["torch.compile"] = compiled_afresh(case.eager)
+            self.functions[COMPILED] = compiled_afresh(case.eager)
             if case.peer and (case.peer[0] != "Liger" or importlib.util.find_spec("liger_kernel")):
                 self.functions[case.peer[0]] = case.peer[1]
             if case.group in ("dense", "broadcast", "strided") and importlib.util.find_spec("flag_gems"):
@@ -102,26 +90,37 @@ class Row:
         if not self.timed:
             return [*records, {**identity, "kind": "checked"}]
         correct = {name: function for name, function in self.functions.items() if name not in self.errors}
-        for name, function in correct.items():
-            with _context(name):
-                both = steps(function, inputs)
-            for way, step in both.items():
-                records.append({**identity, "direction": way, "floor_bytes": floors[way], **self._timed(name, step)})
-        for way, floor in floors.items():
-            source = torch.empty(max(floor // 32, 1) * 16, dtype=torch.uint8, device=self.device).random_()
-            copy = self._timed("copy", functools.partial(torch.empty_like(source).copy_, source))
-            records.append({**identity, "direction": way, "floor_bytes": floor, **copy})
+        if COMPILED in correct:
+            forget_tuning()
+        makers = {name: functools.partial(steps, function, inputs) for name, function in correct.items()}
+        for name, make_steps in (makers | {"copy": functools.partial(_copies, floors, self.device)}).items():
+            try:
+                with _context(name):
+                    for way, step in make_steps().items():
+                        records.append(
+                            {**identity, "direction": way, "floor_bytes": floors[way], **self._timed(name, step)}
+                        )
+            except Exception as error:
+                traceback.print_exc()
+                records.append({**identity, "implementation": name, "error": f"while timing: {error!r}"[:200]})
         return records
 
     def _inputs(self) -> list[Tensor]:
         return make_inputs(self.case, self.dtype, self.size, self.device)
 
     def _timed(self, name: str, step: Step) -> Record:
-        with _context(name):
-            peak = peak_bytes(step)
-            whole = call_time(step, calls=max(2, min(10, (1 << 31) // self.size)))
-            graph = captured(step)
-        return {"implementation": name, "kernel_us": kernel_time(graph), "call_us": whole, "peak_bytes": peak}
+        step()  # a first call may compile or autotune
+        peak = peak_bytes(step)
+        whole = call_time(step, calls=max(2, min(10, (1 << 31) // self.size)))
+        return {"implementation": name, "kernel_us": kernel_time(captured(step)), "call_us": whole, "peak_bytes": peak}
+
+
+def _copies(floors: dict[str, int], device: str) -> dict[str, Step]:
+    """For each direction, a device copy that moves its floor."""
+    sizes = {way: max(floor // 32, 1) * 16 for way, floor in floors.items()}
+    source = torch.empty(max(sizes.values()), dtype=torch.uint8, device=device).random_()
+    target = torch.empty_like(source)
+    return {way: functools.partial(target[:size].copy_, source[:size]) for way, size in sizes.items()}
 
 
 def _context(name: str) -> Any:

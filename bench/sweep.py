@@ -17,6 +17,7 @@ from stridewise.autograd.execution import forget_all
 from stridewise.kernels.tuning import TABLE, TABLE_FILE, Tuning
 
 from .cases import CASES, DTYPES, make_inputs
+from .results import replace
 from .rows import steps
 from .timing import Step, call_time, captured, kernel_time
 from .workers import Job, Record, run_jobs
@@ -43,7 +44,7 @@ SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
     ),
     "transpose": (((4, 8), (2, 4, 8), (128, 256, 512), (0,)), [("transposed (mul)", _F), ("transposed (mul)", _B)]),
     "sum_across": (
-        ((4, 8), (1, 2, 4), (256, 512, 2048), (4, 8, 16, 32)),
+        ((4, 8), (2, 4, 8), (256, 512, 2048), (8, 16, 32), (1, 3)),
         [
             (case, _B)
             for case in (
@@ -57,10 +58,10 @@ SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
         ],
     ),
     "sum_along": (
-        ((2, 4, 8), (1, 2, 4), (1024, 4096), (8, 16, 64)),
+        ((2, 4, 8), (2, 4), (1024, 4096), (8, 16, 64), (1, 3)),
         [(case, _B) for case in ("row normalizer (div)", "NCHW channel (mul)", "learned scalar (mul)")],
     ),
-    "finish": (((4, 8, 16), (2, 4), (32, 128), (0,)), [("bias (add)", _B), ("RGB, width 3 (mul)", _B)]),
+    "finish": (((4, 8, 16), (2, 4), (32, 128), (0,)), [("RGB, width 3 (mul)", _B), ("bias (add)", _B)]),
     "softmax": (
         ((2, 4, 8), (1, 2, 4), (128,), (0,)),
         list(itertools.product(("softmax", "attention softmax"), (_F, _B))),
@@ -171,11 +172,17 @@ def main() -> int:
             values, cases = SWEEPS[kind]
             settings = [Tuning(*setting) for setting in itertools.product(*values)]
             jobs += [Trial(kind, *case, dtype, 1 << 28, "cuda", settings) for case in cases for dtype in DTYPES]
-    records = run_jobs(jobs)
-    text = table_text(fit(records, json.loads(TABLE_FILE.read_text())))
+    current = json.loads(TABLE_FILE.read_text())
+    records: list[Record] = []
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "sweep.json").write_text(json.dumps(records))
-    (options.out / "tuning.json").write_text(text)
+
+    def arrived(found: list[Record]) -> None:
+        records.extend(found)
+        replace(options.out / "sweep.json", json.dumps(records))
+        replace(options.out / "tuning.json", table_text(fit(records, current)))
+
+    run_jobs(jobs, arrived=arrived)
+    text = table_text(fit(records, current))
     print(text)
     if any("error" in record for record in records):
         print("some trials failed, so the library's table is unchanged")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 QUANTILES = (0.5, 0.2, 0.8)
+MIN_SAMPLES = 10
 Step = Callable[[], Any]
 
 
@@ -26,19 +27,27 @@ def kernel_time(graph: torch.cuda.CUDAGraph, milliseconds: int = 5) -> list[floa
     """Replaying a graph leaves out the host. `do_bench` flushes the L2 cache before each replay."""
     from triton.testing import do_bench
 
-    return [1000 * ms for ms in do_bench(graph.replay, warmup=1, rep=milliseconds, quantiles=list(QUANTILES))]
+    times: list[float] = []
+    while len(times) < MIN_SAMPLES:  # `do_bench` takes as many as fit in the time, which can be one
+        times += [1000 * ms for ms in do_bench(graph.replay, warmup=1, rep=milliseconds, return_mode="all")]
+        milliseconds *= 4
+    return _quantiles(times)
 
 
-def call_time(step: Step, calls: int, rounds: int = 5) -> list[float]:
+def call_time(step: Step, calls: int) -> list[float]:
     """Wall time a call, back to back: the host's or the GPU's, whichever is slower."""
     times = []
-    for _ in range(rounds):
+    for _ in range(MIN_SAMPLES):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             step()
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) / calls * 1e6)
+    return _quantiles(times)
+
+
+def _quantiles(times: list[float]) -> list[float]:
     return [float(value) for value in np.quantile(times, QUANTILES)]
 
 

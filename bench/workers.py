@@ -1,21 +1,23 @@
-"""Run jobs in two phases: all compile at once, in several processes; then each is measured alone."""
+"""Run jobs in order, a wave at a time: a wave compiles at once, in several processes; then each is measured alone."""
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
 import time
 import traceback
-from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 import torch
 from tqdm import tqdm
 
 Record = dict[str, Any]
-_GPU_BYTES_A_WORKER = 5 << 30
-_COMPILE_SHARE = 0.55  # of a time limit
+NOT_RUN = "not run: out of time"
+_GPU_BYTES_A_WORKER = 8 << 30  # a row of 1 GB peaks at 6 GiB, and a process's CUDA context takes some more
+_COMPILE_SHARE = 0.7  # of the time left, so that one slow job cannot keep its wave from being measured
 
 
 class Job(Protocol):
@@ -24,87 +26,122 @@ class Job(Protocol):
     def measure(self) -> list[Record]: ...
 
 
-_jobs: dict[int, Job] = {}
-
-
 def run_jobs(
     jobs: Sequence[Job],
     environment: dict[str, str] | None = None,
     processes: int | None = None,
     seconds: float = math.inf,
+    arrived: Callable[[list[Record]], None] = lambda found: None,
 ) -> list[Record]:
-    """Every job's records. A job that fails, or that there is no time for, gives one record with an `error`."""
-    count = min(len(jobs), processes or len(os.sched_getaffinity(0)))
+    """Every job's records, which `arrived` gets as soon as they exist, marked with their `job`.
+
+    A job that fails, or that there is no time for, gives one record with an `error`.
+    """
+    count = processes or len(os.sched_getaffinity(0))
     if torch.cuda.is_available():
-        count = max(1, min(count, torch.cuda.get_device_properties(0).total_memory // _GPU_BYTES_A_WORKER - 1))
-    context, start, records = multiprocessing.get_context("spawn"), time.monotonic(), []
-    with contextlib.ExitStack() as stack:
-        # One executor a process, since a job must be measured where it was compiled.
-        idle = [
-            stack.enter_context(ProcessPoolExecutor(1, context, _start, (environment or {},))) for _ in range(count)
-        ]
-        busy: dict[Future[list[Record]], int] = {}
-        owners: list[ProcessPoolExecutor] = []
-        with tqdm(total=len(jobs), desc="compile", mininterval=1) as bar:
-            while True:
-                while idle and len(owners) < len(jobs) and time.monotonic() - start < _COMPILE_SHARE * seconds:
-                    owners.append(idle.pop())
-                    busy[_submitted(owners[-1], _prepare, len(owners) - 1, jobs[len(owners) - 1])] = len(owners) - 1
-                if not busy:
-                    break
-                done = next(as_completed(busy))
-                index = busy.pop(done)
-                records += _guarded(jobs[index], done.result)
-                idle += [] if done.exception() else [owners[index]]
-                bar.update()
-        for index, job in enumerate(tqdm(jobs, desc="measure", mininterval=1)):
-            if index < len(owners) and time.monotonic() - start < seconds:
-                records += _guarded(job, _submitted(owners[index], _measure, index).result)
-            else:
-                records.append(_failure(job, "not run: out of time or of workers"))
-    return records
-
-
-def _submitted(worker: ProcessPoolExecutor, *call: Any) -> Future[list[Record]]:
+        count = min(count, _fitting_workers(torch.cuda.get_device_properties(0).total_memory))
+    workers, deadline = [_Worker(environment or {}) for _ in range(count)], time.monotonic() + seconds
+    records, done = [], 0
     try:
-        return worker.submit(*call)
-    except BrokenExecutor as error:  # its process has crashed, which should not cost the others' results
-        failed: Future[list[Record]] = Future()
-        failed.set_exception(error)
-        return failed
+        with tqdm(total=len(jobs), mininterval=1) as bar:
+            while done < len(jobs) and time.monotonic() < deadline:
+                wave = jobs[done : done + count]
+                for job, found in _run_wave(list(zip(workers, wave, strict=False)), deadline):
+                    records += found
+                    arrived([{**record, "job": repr(job)} for record in found])
+                    bar.update()
+                done += len(wave)
+    finally:
+        for worker in workers:
+            worker.kill()
+    arrived(not_run := [_failure(job, NOT_RUN) for job in jobs[done:]])
+    return records + not_run
+
+
+def _fitting_workers(gpu_bytes: int) -> int:
+    return max(1, gpu_bytes // _GPU_BYTES_A_WORKER)
+
+
+def _run_wave(wave: Sequence[tuple["_Worker", Job]], deadline: float) -> Iterator[tuple[Job, list[Record]]]:
+    now = time.monotonic()
+    compiled_by = now + _COMPILE_SHARE * (deadline - now)
+    for worker, job in wave:
+        worker.send(job)
+    failures = [worker.receive(job, compiled_by) for worker, job in wave]
+    for (worker, job), failure in zip(wave, failures, strict=True):
+        if not failure:
+            worker.send(None)
+        yield job, failure or worker.receive(job, deadline)
+
+
+class _Worker:
+    """A process that prepares the job that it is sent, and measures it when sent None. It is restarted if it dies."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.environment = environment
+        self.process: Any = None
+
+    def send(self, job: Job | None) -> None:
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(target=_serve, args=(theirs, self.environment))
+            self.process.start()
+            theirs.close()
+        with contextlib.suppress(ConnectionError):  # `receive` reports it
+            self.pipe.send(job)
+
+    def receive(self, job: Job, deadline: float) -> list[Record]:
+        try:
+            if self.pipe.poll(None if deadline == math.inf else max(0, deadline - time.monotonic())):
+                records, usable = self.pipe.recv()
+            else:
+                records, usable = [_failure(job, NOT_RUN)], False
+        except (EOFError, ConnectionError):
+            records, usable = [_failure(job, "its process crashed")], False
+        if not usable:
+            self.kill()
+        return list(records)
+
+    def kill(self) -> None:
+        """Without waiting: an orderly exit takes seconds a process, and a worker has nothing to save."""
+        if self.process is not None:
+            self.process.kill()
+            self.process = None
 
 
 def _failure(job: Job, error: str) -> Record:
     return {"kind": "failure", "job": repr(job), "error": error[:300]}
 
 
-def _start(environment: dict[str, str]) -> None:
+def _serve(pipe: Connection, environment: dict[str, str]) -> None:
     os.environ.update(environment, TORCHINDUCTOR_COMPILE_THREADS="1")
     torch.set_num_threads(1)
     if torch.cuda.is_available():
         torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot capture the default stream
+    job: Any = None
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
+        while True:
+            sent = pipe.recv()
+            job = sent or job
+            try:
+                records = (job.prepare() if sent else job.measure()) or []
+            except Exception as error:
+                traceback.print_exc()
+                records = [_failure(job, repr(error))]
+            if not (usable := _released_gpu()) and sent and not records:
+                records = [_failure(job, "it left the GPU in an error state")]
+            pipe.send((records, usable))
 
 
-def _prepare(index: int, job: Job) -> list[Record]:
-    def prepare() -> list[Record]:
-        job.prepare()
-        _jobs[index] = job
-        return []
-
-    return _guarded(job, prepare)
-
-
-def _measure(index: int) -> list[Record]:
-    job = _jobs.pop(index, None)
-    return [] if job is None else _guarded(job, job.measure)
-
-
-def _guarded(job: Job, phase: Any) -> list[Record]:
+def _released_gpu() -> bool:
+    """False after a fault, which would fail every later CUDA call of this process."""
     try:
-        return list(phase())
-    except Exception as error:
-        traceback.print_exc()
-        return [_failure(job, repr(error))]
-    finally:
         if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            gc.collect()
             torch.cuda.empty_cache()
+    except RuntimeError:
+        traceback.print_exc()
+        return False
+    return True

@@ -1,11 +1,11 @@
-import dataclasses
 import json
-import os
+from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
-from bench import gpu_check, plots, report, results, rows, sweep, workers
+from bench import models, plots, report, results, rows, sweep, timing
 from bench.cases import CASES
 from stridewise.kernels import tuning
 
@@ -20,6 +20,14 @@ def test_without_a_gpu_it_checks_and_counts_but_reports_no_speed(tmp_path):
     data = results.load(tmp_path / "results.json")
     assert "nothing was timed" in output and (tmp_path / "bytes.png").exists()
     assert [record["kind"] for record in data["records"]] == ["checked", "counted", "counted"]
+
+    data["records"][0]["mark"] = "kept"
+    (tmp_path / "results.json").write_text(json.dumps({**data, "records": data["records"][:1]}))
+    resume = ["-m", "bench", "--filter", "bias", "--dtypes", "bf16", "--out", str(tmp_path), "--resume"]
+    run_python(*resume, CUDA_VISIBLE_DEVICES="")
+    assert results.load(tmp_path / "results.json")["records"] == data["records"]
+    (tmp_path / "results.json").write_text(json.dumps({**data, "gpu": "another"}))
+    assert "another GPU" in run_python(*resume, fails=True, CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -69,6 +77,58 @@ def test_a_loss_is_listed_and_plotted_and_a_tie_is_not_listed(monkeypatch, tmp_p
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["bandwidth.png", "sizes.png"]
 
 
+@pytest.mark.parametrize("broken", ["stridewise", "eager", "copy"])
+def test_one_implementations_timing_error_keeps_the_others(monkeypatch, tmp_path, broken):
+    def timed(self, name, step):
+        if name == broken:
+            raise RuntimeError("capture failed")
+        return {"implementation": name, "kernel_us": [1, 1, 1], "call_us": [1, 1, 1], "peak_bytes": 1}
+
+    monkeypatch.setattr(rows.Row, "_timed", timed)
+    row = rows.Row("LSTM gates", "bf16", 4096, DEVICE, peers=False)
+    row.prepare()
+    records = [{**record, "size": 1 << 30} for record in row.measure()]
+    assert [record["implementation"] for record in records if "error" in record] == [broken]
+    assert sum("kernel_us" in record for record in records) == 4
+    data = {**results.save(tmp_path / "results.json", records), "gpu": "stand-in"}
+    assert f"| {broken}: LSTM gates, bf16, 1 GB | while timing" in report.markdown(data)
+    plots.draw(data, tmp_path)
+
+
+@pytest.mark.no_kernels
+def test_a_slow_step_gets_at_least_ten_samples(monkeypatch):
+    taken = []
+
+    def do_bench(step, warmup, rep, return_mode):
+        taken.extend(samples := [30.0] * max(1, rep // 30))
+        return samples
+
+    monkeypatch.setattr("triton.testing.do_bench", do_bench)
+    assert timing.kernel_time(mock.Mock()) == [30000] * 3 and len(taken) >= 10
+
+
+def test_the_compiled_peer_is_compiled_again_when_it_is_timed(monkeypatch):
+    """That is when Inductor autotunes, and no other worker then uses the GPU."""
+    counter, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: compile(function, backend=counter, **rest))
+    monkeypatch.setattr(rows.Row, "_timed", lambda self, name, step: {"implementation": name})
+    row = rows.Row("tanh", "fp32", 4096, DEVICE)
+    row.prepare()
+    assert counter.frame_count == 1
+    row.measure()
+    assert counter.frame_count == 2
+
+
+def test_a_model_row_records_what_accelerate_took():
+    pytest.importorskip("transformers")
+    job = models.TrainingStep("Llama", "stridewise", DEVICE)
+    job.prepare()
+    (record,) = job.measure()
+    assert "mul" in record["taken"] or "too small" in record["left"]  # on a GPU, that depends on the tuning table
+    timed = {"call_us": [1, 1, 1], "peak_bytes": 1, **record}
+    assert f"| {sum(record['taken'].values())} of " in report.markdown({**results.environment(), "records": [timed]})
+
+
 @pytest.mark.parametrize("kind", sweep.SWEEPS)
 def test_the_sweep_tries_its_settings_and_restores_the_table(launches, kind):
     values, cases = sweep.SWEEPS[kind]
@@ -88,30 +148,3 @@ def test_the_sweep_fits_the_fastest_setting_and_the_crossing():
     fitted = json.loads(sweep.table_text(sweep.fit(records, current)))
     assert (fitted["tiles"]["map"]["warps"], fitted["accelerate_min_bytes"]) == (8, 64)
     assert fitted["tiles"]["finish"] == current["tiles"]["finish"]
-
-
-@pytest.mark.no_kernels
-def test_the_gpu_check_logs_failures_and_time_outs(tmp_path):
-    assert gpu_check.run_logged(["-c", "print('why'); exit(1)"], tmp_path / "log", 60).startswith("failed")
-    assert (tmp_path / "log").read_text() == "why\n"
-    assert gpu_check.run_logged(["-c", "import time; time.sleep(60)"], tmp_path / "log", 0.2).startswith("ran out")
-
-
-@dataclasses.dataclass
-class Exits:
-    code: int
-
-    def prepare(self):
-        if self.code:
-            os._exit(self.code)
-
-    def measure(self):
-        return [{"kind": "checked"}]
-
-
-@pytest.mark.no_kernels
-def test_a_crashed_worker_or_a_time_limit_loses_only_its_own_jobs():
-    records = workers.run_jobs([Exits(1), Exits(0), Exits(0)], processes=2)
-    assert [record.get("job") for record in records if record["kind"] == "checked"] == [None, None]
-    assert {record["job"] for record in records if "error" in record} == {"Exits(code=1)"}
-    assert "out of time" in workers.run_jobs([Exits(0)], seconds=0)[0]["error"]

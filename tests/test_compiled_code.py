@@ -1,5 +1,7 @@
 """The kernels as compiled. This needs processes of its own, since the interpreter cannot compile."""
 
+import re
+
 import pytest
 
 from bench import results
@@ -15,6 +17,26 @@ pytestmark = pytest.mark.no_kernels
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_for(target):
     assert "compiled" in run_python("-m", "tests.compile_offline", target, TRITON_INTERPRET="0")
+
+
+def test_fp32_sigmoid_uses_no_approximate_instruction():
+    """So its error, which test_activations.py measures, is the same on any GPU as in a simulator."""
+    code = """
+import torch, stridewise as sw
+from bench.counted import compiled_for_h100
+from stridewise.explanation import planned_calls
+(call,) = planned_calls(sw.sigmoid, [torch.empty(4096)], {})
+print(compiled_for_h100(call.forward[0].launches[0]).asm["ptx"])
+"""
+    ptx = run_python("-c", code, TRITON_INTERPRET="0")
+    assert "div.rn.f32" in ptx and not re.search(r"\.(approx|full)\b", ptx)
+
+
+def test_the_ptx_dump_has_no_source_positions_and_shows_that_a_summed_backward_prefetches(tmp_path):
+    assert "wrote 10 kernels" in run_python("-m", "bench.ptx", str(tmp_path), "--filter", "LayerScale")
+    backward = (tmp_path / "LayerScale-mul-bf16-256MB-backward-0.ptx").read_text()
+    assert "cp.async" in backward and not re.search(r"\.loc\b|\.py|\.debug|\$L__tmp", backward)
+    assert "not an empty folder" in run_python("-m", "bench.ptx", str(tmp_path), fails=True)
 
 
 def test_long_softmax_rows_do_not_spill():

@@ -1,0 +1,34 @@
+"""`torch.compile` as a peer, at its best. The benchmark's private torch APIs are here."""
+
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cases import Function
+
+
+def compiled_afresh(function: Function, fullgraph: bool = True) -> Function:
+    """With its own code object, so that Dynamo's recompile limit never turns this peer into eager."""
+    from torch._functorch import config
+
+    config.donated_buffer = False  # or a compiled backward could run only once
+
+    def call(*inputs: Tensor) -> Any:
+        return function(*inputs)
+
+    fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    # A choice of kernel that was made on a busy GPU must not be stored.
+    return torch.compile(fresh, dynamic=False, fullgraph=fullgraph, options={"autotune_local_cache": False})
+
+
+def forget_tuning() -> None:
+    """Inductor times its candidate kernels on their first run, which is while other workers use the GPU.
+
+    After this it loads them from its disk cache and times them again, so call it once the GPU is free.
+    """
+    from torch._inductor.utils import clear_caches
+
+    torch.compiler.reset()
+    clear_caches()
