@@ -69,9 +69,10 @@ def test_spellings_that_only_pytorch_knows_go_to_it_and_a_write_happens_once():
     with sw.accelerate() as report:
         with pytest.warns(UserWarning, match="Implicit dimension"):
             implicit = functional.softmax(x)
+        assert x.softmax(1, float).dtype == torch.float64
         x **= np.array(2.0)
     assert_close(implicit, tensor([[2.0, 3.0]]).softmax(1))
-    assert x.tolist() == [[4, 9]] and report.taken.total() == report.left.total() == 1
+    assert x.tolist() == [[4, 9]] and (report.taken.total(), report.left.total()) == (2, 1)
 
 
 @pytest.mark.no_kernels

@@ -13,7 +13,7 @@ import stridewise as sw
 from stridewise.formula import conventions
 from stridewise.formula.operations import OPERATIONS
 
-from .helpers import DEVICE, INF, NAN, tensor
+from .helpers import DEVICE, INF, NAN, run_python, tensor
 
 POINTS = [0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5, 20.0, INF, -INF, NAN]
 UNARY = "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
@@ -112,3 +112,19 @@ def test_conventions_read_the_same_in_any_context(context):
         with torch.inference_mode() if context == "inference" else torch.device("meta"):
             read(x)
     assert set(found) == {wanted}
+
+
+@pytest.mark.no_kernels
+def test_conventions_can_be_read_after_the_main_thread_has_ended():
+    code = """
+import threading
+from stridewise.formula import conventions
+threading.Thread(target=lambda: (threading.main_thread().join(), print(conventions.installed()))).start()
+"""
+    assert str(conventions.installed()) in run_python("-c", code)
+
+
+def test_a_halfs_bound_stays_in_fp32(backend):
+    x = tensor([0.0, 0.1], torch.float16, grad=True)  # the second is 0.09998
+    assert sw.fuse(lambda x: x.clamp(min=1e-12).log())(x)[0].item() == -27.625
+    assert torch.autograd.grad(sw.fuse(lambda x: x.clamp(max=0.1))(x).sum(), x)[0].tolist() == [1, 1]

@@ -245,3 +245,22 @@ def test_an_exported_division_has_every_derivative():
     assert_close(value_and_gradients(exported, inputs), value_and_gradients(torch.div, inputs))
     for transform in ("jacfwd", "hessian"):
         assert_close(TRANSFORMS[transform](exported, *inputs), TRANSFORMS[transform](torch.div, *inputs))
+
+
+@pytest.mark.no_kernels
+@pytest.mark.parametrize("strict", [False, True])
+def test_checks_of_numbers_and_writes_pin_no_size_of_an_export(strict):
+    @sw.fuse
+    def accumulate(x, y):
+        total = x * 2
+        total += y
+        return total
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            kept = x > 1
+            return sw.add(x, x, alpha=x.shape[0]), sw.pow(x / 2, x.shape[0]), accumulate(x[kept], (x + 1)[kept])
+
+    shapes = ({0: torch.export.Dim("rows", min=2, max=4096)},)
+    program, x = torch.export.export(Model(), (positive(5),), dynamic_shapes=shapes, strict=strict), positive(200)
+    assert_close(program.module()(x), (x + 200 * x, (x / 2) ** 200, (3 * x + 1)[x > 1]))

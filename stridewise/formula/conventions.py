@@ -1,7 +1,7 @@
 """The edge conventions that differ between releases of PyTorch, read from the installed one."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +17,12 @@ class Conventions(NamedTuple):
 @functools.cache
 def installed() -> Conventions:
     # A new thread is outside the caller's modes, transforms and saved-tensor hooks.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_observed).result()
+    # Not an executor's, which refuses work once the main thread has ended.
+    found: list[Conventions] = []
+    thread = threading.Thread(target=lambda: found.append(_observed()))
+    thread.start()
+    thread.join()
+    return found[0]
 
 
 def _observed() -> Conventions:

@@ -138,12 +138,19 @@ def _shape(reads: Sequence[int], operands: tuple[Any, ...]) -> tuple[int, ...]:
     return broadcast_shape([getattr(operands[place], "shape", ()) for place in reads])
 
 
-def _run(traced: _Traced, operands: tuple[Any, ...]) -> Any:
-    """Results of one shape share a launch. Usually that is all of them."""
+def _check_writes(traced: _Traced, operands: tuple[Any, ...]) -> None:
+    if any(type(size) is not int for x in operands for size in getattr(x, "shape", ())):
+        return  # a tracer's sizes may depend on data, and then cannot be compared
     for write in traced.writes:
         target, written = (list(_shape(reads, operands)) for reads in write)
         if target != written:
             raise RuntimeError(f"output with shape {target} doesn't match the broadcast shape {written}")
+
+
+def _run(traced: _Traced, operands: tuple[Any, ...]) -> Any:
+    """Results of one shape share a launch. Usually that is all of them."""
+    if traced.writes:
+        _check_writes(traced, operands)
     grouping: tuple[int, ...] = (0,) * len(traced.reads)
     if len(set(traced.reads)) > 1:
         shapes = [_shape(reads, operands) for reads in traced.reads]

@@ -78,10 +78,12 @@ def _division(rounding_mode: str | None) -> Operator:
 
 def _check_parameter(operator: Operator, number: Any, a: Any, b: Any) -> None:
     """Raise if the operator's last operand is a number that must fit the dtype of `a` and `b`, and does not."""
+    if torch.compiler.is_compiling():
+        return  # the traced torch function checks it, and a comparison here would pin a dynamic size
     if is_symbolic((number, a, b)) or not isinstance(number, (int, float, np.integer, np.floating)):
         return
-    if (torch.compiler.is_compiling() or abs(number) < 1e38) if isinstance(number, float) else 0 <= number < 128:
-        return  # it fits every dtype that it can go with, or comparing it would recompile
+    if abs(number) < 1e38 if isinstance(number, float) else 0 <= number < 128:
+        return  # it fits every dtype that it can go with
     if (isinstance(a, Tensor) or isinstance(b, Tensor)) and not unsupported((a, b)):
         rule = OPERATIONS[str(operator.operation)].number_rules[-1]
         rule(promote([kind_of(unboxed(a)), kind_of(unboxed(b))]), unboxed(number))

@@ -37,6 +37,8 @@ def softmax(
         check_broadcasts_to("mask", mask.shape, input.shape)
         if not mask.is_floating_point():
             raise TypeError(f"softmax(): the mask is added to the input, so it must be floating, not {mask.dtype}")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        dtype = torch.empty(0, dtype=dtype, device="meta").dtype  # PyTorch takes `float` too
     if dtype is None:
         dtype = input.dtype if mask is None else promote([kind_of(input), kind_of(mask)])
         if input.is_floating_point() and autocasts(input):
