@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import math
+import os
 import re
 import sys
 import time
@@ -15,7 +16,7 @@ from .cases import CASES, DTYPES
 from .counted import Count
 from .models import MODELS, Overheads, TrainingStep
 from .rows import COMPILED, OURS, Row
-from .workers import Job, Record, run_jobs
+from .workers import NOT_RUN, Job, Record, run_jobs
 
 _SIZES = "256MB,4KB,16MB,1GB,1MB"  # in order of importance, for when time runs out
 
@@ -110,7 +111,8 @@ def main() -> int:
         parser.error(f"nothing to run matches {options.filter!r}; the cases are: {', '.join(CASES)}")
     plots.draw(data, options.out)
     print(re.split(r"\n## (?:bf16|fp32),", report.markdown(data))[0], f"\nThe full report is in {options.out}.")
-    return int(any("error" in r and r.get("implementation", OURS) == OURS for r in data["records"]))
+    errors = {r["error"] for r in data["records"] if "error" in r and r.get("implementation", OURS) == OURS}
+    return os.EX_TEMPFAIL if errors == {NOT_RUN} else int(bool(errors))
 
 
 if __name__ == "__main__":

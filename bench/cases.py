@@ -181,13 +181,19 @@ CASES = {
 }
 
 
+def seeded(device: torch.device | str, seed: int) -> torch.Generator | None:
+    """Not the default generator, which a failed graph capture can leave unusable."""
+    return None if str(device) == "meta" else torch.Generator(device).manual_seed(seed)
+
+
 def make_inputs(name: str, dtype: str, size: int, device: str) -> list[Tensor]:
     """Leaves that require grad, for a forward that moves about `size` bytes."""
 
     def draw(*shape: int, dtype: torch.dtype = DTYPES[dtype]) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device).uniform_(0.5, 1.5)  # away from 0, for divisors
+        # Away from 0, for divisors.
+        return torch.empty(shape, dtype=dtype, device=device).uniform_(0.5, 1.5, generator=generator)
 
-    torch.manual_seed(0)
+    generator = seeded(device, 0)
     case = CASES[name]
     passes = 2 if case.group == "broadcast" and case.passes == 3 and dtype == "fp32" else case.passes
     return [x.detach().requires_grad_() for x in case.inputs(draw, int(size / passes / DTYPES[dtype].itemsize))]

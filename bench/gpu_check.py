@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 _ROOT = Path(__file__).resolve().parent.parent
 _BENCH_MARGIN = 20  # seconds for the benchmark to start, and to draw its plots
+_UNFINISHED = "left jobs undone, and none failed,"
 _PYTEST = ["-m", "pytest", "-v", "--tb=short", "--failures-at-once"]
 _OPTIONAL = {
     "expecttest": "the conformance tests are skipped",
@@ -46,7 +47,7 @@ def run_logged(arguments: list[str], log: Path, seconds: float) -> str:
             [sys.executable, "-u", *arguments], cwd=_ROOT, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
         )
         try:
-            outcome = "failed" if process.wait(seconds) else "passed"
+            outcome = {0: "passed", os.EX_TEMPFAIL: _UNFINISHED}.get(process.wait(seconds), "failed")
         except subprocess.TimeoutExpired:
             outcome = "ran out of time"
         finally:
@@ -105,7 +106,8 @@ def main() -> int:
             unfinished.unlink()
         (folder / "summary.txt").write_text(summary())
         print(summary(), end="")
-    return int(not all(outcome.startswith("passed") for outcome in outcomes.values()))
+    *required, rest = outcomes.values()  # the last stage is expected to use up the time
+    return int(not (all(done.startswith("passed") for done in required) and rest.startswith(("passed", _UNFINISHED))))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import stridewise as sw
 from stridewise.explanation import planned_calls
 from stridewise.traffic import tensors_in
 
-from .cases import CASES, Function, make_inputs
+from .cases import CASES, Function, make_inputs, seeded
 from .inductor import compiled_afresh, forget_tuning
 from .timing import Step, call_time, captured, kernel_time, peak_bytes
 from .workers import Record
@@ -28,9 +28,11 @@ _CHECKED_BYTES = 1 << 25  # above this, float64 is too large to keep in every wo
 
 def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
     outputs = tensors_in(function(*inputs))
-    torch.manual_seed(1)
+    draw = functools.partial(
+        torch.rand, dtype=torch.bfloat16, device=inputs[0].device, generator=seeded(inputs[0].device, 1)
+    )
     # Positive, so that a summed gradient does not cancel to nothing. Drawn in bf16 for every dtype to agree.
-    seeds = [torch.empty_like(y).copy_(torch.rand(y.shape, dtype=torch.bfloat16, device=y.device)) for y in outputs]
+    seeds = [torch.empty_like(y).copy_(draw(y.shape)) for y in outputs]
     return {
         "forward": lambda: function(*inputs),
         "backward": lambda: torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True),
@@ -73,7 +75,7 @@ class Row:
                 if not gap <= _TOLERANCES[self.dtype]:
                     self.errors[name] = f"wrong result: relative error {gap:.2g}"
             except Exception as error:
-                self.errors[name] = repr(error)[:200]
+                self.errors[name] = self._logged(name, error)
 
     def measure(self) -> list[Record]:
         inputs = self._inputs()
@@ -101,9 +103,15 @@ class Row:
                             {**identity, "direction": way, "floor_bytes": floors[way], **self._timed(name, step)}
                         )
             except Exception as error:
-                traceback.print_exc()
-                records.append({**identity, "implementation": name, "error": f"while timing: {error!r}"[:200]})
+                records.append(
+                    {**identity, "implementation": name, "error": f"while timing: {self._logged(name, error)}"}
+                )
         return records
+
+    def _logged(self, name: str, error: Exception) -> str:
+        """Printed at once, since a fault on the GPU ends this process before it can return a record."""
+        print(f"{name} failed in {self!r}:", *traceback.format_exception(error), sep="\n", flush=True)
+        return repr(error)[:200]
 
     def _inputs(self) -> list[Tensor]:
         return make_inputs(self.case, self.dtype, self.size, self.device)
@@ -118,7 +126,7 @@ class Row:
 def _copies(floors: dict[str, int], device: str) -> dict[str, Step]:
     """For each direction, a device copy that moves its floor."""
     sizes = {way: max(floor // 32, 1) * 16 for way, floor in floors.items()}
-    source = torch.empty(max(sizes.values()), dtype=torch.uint8, device=device).random_()
+    source = torch.empty(max(sizes.values()), dtype=torch.uint8, device=device).random_(generator=seeded(device, 0))
     target = torch.empty_like(source)
     return {way: functools.partial(target[:size].copy_, source[:size]) for way, size in sizes.items()}
 

@@ -55,6 +55,7 @@ def test_workers_leave_room_for_the_largest_row():
 def test_failures_and_time_outs_are_logged(tmp_path):
     assert gpu_check.run_logged(["-c", "print('why'); exit(1)"], tmp_path / "log", 60).startswith("failed")
     assert gpu_check.run_logged(["-c", "import time; time.sleep(60)"], tmp_path / "log", 0.2).startswith("ran out")
+    assert gpu_check.run_logged(["-c", "exit(75)"], tmp_path / "log", 60).startswith("left jobs undone")
     assert (tmp_path / "log").read_text() == "why\n"
 
 
