@@ -41,6 +41,8 @@ def check_sample(op, sample):
         native = op(*args, **sample.kwargs)
         # Halves are compared with PyTorch's fp32 result, rounded once.
         exact_args = [on_cpu(x, widen=native.dtype in HALVES and "dtype" not in sample.kwargs) for x in args]
+        if op.name == "remainder" and not torch.is_tensor(args[0]):  # PyTorch has no gradient for this spelling
+            exact_args[0] = torch.tensor(args[0], dtype=torch.result_type(*exact_args))
         exact = op(*exact_args, **sample.kwargs)
     except RuntimeError as error:
         if "ZeroDivisionError" in str(error):
@@ -59,16 +61,30 @@ def check_sample(op, sample):
         leaves, exact_leaves = (
             [x for x in group if torch.is_tensor(x) and x.requires_grad] for group in (args, exact_args)
         )
-        gradients = torch.autograd.grad(got, leaves, seed)
-        for found, wanted in zip(gradients, torch.autograd.grad(exact, exact_leaves, seed.to(exact)), strict=True):
-            # As in PyTorch, these three read their rounded result in the backward.
-            slack = (
-                {"atol": 2 * torch.finfo(got.dtype).eps, "rtol": 0.02}
-                if got.dtype in HALVES and op.name in ("sigmoid", "tanh", "softmax")
-                else {}
-            )
-            assert_close(found.cpu(), wanted.to(found.dtype), equal_nan=True, **slack)
+        gradients, seed = torch.autograd.grad(got, leaves, seed), seed.to(exact)
+        expected = torch.autograd.grad(exact, exact_leaves, seed)
+        slacks = gradient_slacks(op, exact_args, sample.kwargs, exact.detach(), seed, got.dtype)
+        for found, wanted, slack in zip(gradients, expected, slacks, strict=True):
+            found, wanted = found.cpu(), wanted.to(found.dtype)
+            assert_close(torch.where((found - wanted).abs() <= slack, wanted, found), wanted, equal_nan=True)
     return True
+
+
+def gradient_slacks(op, args, kwargs, result, seed, dtype):
+    """For each gradient, by element, the error of terms that cancel: both sides round those, in their own order."""
+    leaves = [x for x in args if torch.is_tensor(x) and x.requires_grad]
+    if dtype in HALVES and op.name in ("sigmoid", "tanh", "softmax"):
+        # As in PyTorch, these three read their rounded result in the backward.
+        terms = seed.abs()
+        if op.name == "softmax":
+            terms = result * (terms + (result * terms).sum(args[1], keepdim=True))
+        return [2 * torch.finfo(dtype).eps * terms]
+    if len(leaves) < 2 or leaves[0].shape == leaves[1].shape:
+        return [0] * len(leaves)
+    whole = [x.detach().expand(result.shape).requires_grad_() for x in leaves]
+    terms = torch.autograd.grad(op(*whole, **kwargs), whole, seed)
+    sums = [term.abs().sum_to_size(x.shape).nan_to_num(0, 0, 0) for term, x in zip(terms, leaves, strict=True)]
+    return [4 * torch.finfo(result.dtype).eps * total for total in sums]
 
 
 def takes_kernels(sample):
