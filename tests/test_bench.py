@@ -6,6 +6,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from bench import models, plots, report, results, rows, sweep, timing
+from bench.__main__ import main
 from bench.cases import CASES
 from stridewise.kernels import tuning
 
@@ -26,8 +27,15 @@ def test_without_a_gpu_it_checks_and_counts_but_reports_no_speed(tmp_path):
     resume = ["-m", "bench", "--filter", "bias", "--dtypes", "bf16", "--out", str(tmp_path), "--resume"]
     run_python(*resume, CUDA_VISIBLE_DEVICES="")
     assert results.load(tmp_path / "results.json")["records"] == data["records"]
-    (tmp_path / "results.json").write_text(json.dumps({**data, "gpu": "another"}))
-    assert "another GPU" in run_python(*resume, fails=True, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.no_kernels
+def test_results_of_another_gpu_are_not_resumed(monkeypatch, capsys, tmp_path):
+    results.save(tmp_path / "results.json", [], {**results.environment(), "gpu": "another"})
+    monkeypatch.setattr("sys.argv", ["bench", "--resume", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        main()
+    assert "another GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -165,9 +165,10 @@ def test_kahan_summation_keeps_its_correction(backend):
         return rounded, (rounded - total) - x
 
     total, lost, x = (tensor([value], torch.bfloat16) for value in (1, 0, 0.001))
-    for _ in range(1000):
+    steps = 1000 if backend == "eager" else 63  # the interpreter is slow; without the correction, any count gives 1
+    for _ in range(steps):
         total, lost = add(total, lost, x)
-    assert total.item() == 2
+    assert total.item() == {1000: 2, 63: 1.0625}[steps]
 
 
 @pytest.mark.parametrize(

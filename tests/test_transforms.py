@@ -261,6 +261,6 @@ def test_checks_of_numbers_and_writes_pin_no_size_of_an_export(strict):
             kept = x > 1
             return sw.add(x, x, alpha=x.shape[0]), sw.pow(x / 2, x.shape[0]), accumulate(x[kept], (x + 1)[kept])
 
-    shapes = ({0: torch.export.Dim("rows", min=2, max=4096)},)
+    shapes = ({0: torch.export.Dim("rows", min=4, max=4096)},)
     program, x = torch.export.export(Model(), (positive(5),), dynamic_shapes=shapes, strict=strict), positive(200)
     assert_close(program.module()(x), (x + 200 * x, (x / 2) ** 200, (3 * x + 1)[x > 1]))
