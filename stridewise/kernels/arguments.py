@@ -21,13 +21,65 @@ class Runtime(NamedTuple):
     multiple_of: int = 1
 
 
+Integer = Runtime | int
+
+
+class Divisor(NamedTuple):
+    """A dimension's size, with the multiplier and shift that divide a 31-bit number by it."""
+
+    size: Runtime
+    multiplier: Runtime | None = None  # None where indices need 64 bits
+    shift: Runtime | None = None
+
+
+class TileAxis(NamedTuple):
+    """The rows or the columns. One index walks all of their dimensions."""
+
+    size: Runtime
+    divisors: tuple[Divisor, ...]  # of each dimension but the outermost
+    vector: int  # neighbouring indices that differ only in the innermost dimension
+    tile: int
+
+
+class Layout(NamedTuple):
+    """Where a port's elements lie. Strides are for an axis's index, and then for each of its coordinates."""
+
+    start: Integer
+    grid_strides: tuple[Integer, ...]
+    has_rows: bool  # if not, an input is the same in every row, and an output is summed over them
+    row_strides: tuple[Integer, ...]
+    has_columns: bool
+    column_strides: tuple[Integer, ...]
+    depth: int  # the innermost columns that an output keeps as it sums over the rest; 1 for none
+    depth_stride: Integer
+
+
+class Peel(NamedTuple):
+    """For rows that lie along memory but start anywhere."""
+
+    lead: int  # the port whose alignment decides where whole vectors start
+    width: int  # of its vectors
+    widths: tuple[int, ...]  # of every port's
+
+
+class Geometry(NamedTuple):
+    """The kernels' arguments of these names."""
+
+    layouts: tuple[Layout, ...]
+    programs: tuple[Divisor, ...]  # of the grid's dimensions
+    rows: TileAxis
+    columns: TileAxis
+    steps: Runtime  # tiles of rows that a program walks
+    limit: Runtime | None  # see `Tiling.limit`
+    peel: Peel | None
+
+
 def program_axis(tiling: Tiling, ports: int) -> Axis:
     zeros = (0,) * ports
     return (Dim(tiling.column_tiles, zeros), Dim(tiling.chunks, zeros), *tiling.batch)
 
 
-def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
-    """The kernels' arguments `layouts, programs, rows, columns, steps, limit, peel`."""
+def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     ports = range(len(space.ports))
     dims = (*programs, *tiling.rows, *tiling.columns)
     reach = [space.ports[p].start + sum((dim.size - 1) * dim.strides[p] for dim in dims) for p in ports]
@@ -37,31 +89,36 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
         reach.append(tiling.limit + (overhang if tiling.rows else 0) * length(tiling.columns))
     index = "i32" if max(reach) < _INT32_LIMIT else "i64"
     widths = [tiling.access_width(space, port) for port in ports]
-    peel = () if tiling.peeled is None else (tiling.peeled, tuple(widths))
+    peel = None if tiling.peeled is None else Peel(tiling.peeled, widths[tiling.peeled], tuple(widths))
     if peel:  # then only the kernel's own arithmetic makes a start aligned
         widths = [1] * len(widths)
 
-    def layout(port: int) -> tuple[Any, ...]:
-        start = space.ports[port].start
+    def layout(port: int) -> Layout:
+        start, width = space.ports[port].start, widths[port]
         kept = tiling.kept_columns(port) if space.ports[port].is_output else None
-        return (
-            Runtime(index, start, widths[port]) if start else 0,
-            (0, *(_stride(dim.strides[port], False, index, widths[port]) for dim in programs)),
-            _strides(tiling.rows, port, index, widths[port]),
-            () if kept else _strides(tiling.columns, port, index, widths[port]),
-            (tiling.depth, *_strides(kept, port, index, widths[port])) if kept else (),
+        row_strides = _strides(tiling.rows, port, index, width)
+        column_strides = () if kept else _strides(tiling.columns, port, index, width)
+        return Layout(
+            start=Runtime(index, start, width) if start else 0,
+            grid_strides=(0, *(_stride(dim.strides[port], False, index, width) for dim in programs)),
+            has_rows=bool(row_strides),
+            row_strides=row_strides,
+            has_columns=bool(column_strides),
+            column_strides=column_strides,
+            depth=tiling.depth if kept else 1,
+            depth_stride=_stride(kept[0].strides[port], True, index, width) if kept else 0,
         )
 
-    def tile_axis(axis: Axis, tile: int) -> tuple[Any, ...]:
+    def tile_axis(axis: Axis, tile: int) -> TileAxis:
         size, multiple, vector = length(axis), 1, 1
         if axis and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True)):
             if tiling.limit is not None and not tiling.rows:
                 size = ceil_div(size, space.lanes) * space.lanes
             multiple = math.gcd(size, space.lanes)
             vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
-        return Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile
+        return TileAxis(Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile)
 
-    return (
+    return Geometry(
         tuple(map(layout, ports)),
         _divisors(programs, 1, index),
         tile_axis(tiling.rows, tiling.row_tile),
@@ -72,12 +129,11 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> tuple[Any, ...]:
     )
 
 
-def _stride(stride: int, innermost: bool, index: str, width: int) -> Runtime | int:
+def _stride(stride: int, innermost: bool, index: str, width: int) -> Integer:
     return stride if stride == 0 or (innermost and stride == 1) else Runtime(index, stride, width)
 
 
-def _strides(axis: Axis, port: int, index: str, width: int) -> tuple[Any, ...]:
-    """Strides for the axis's index and then for each of its coordinates, or none if the port stays put."""
+def _strides(axis: Axis, port: int, index: str, width: int) -> tuple[Integer, ...]:
     if is_constant(axis, port):
         return ()
     strides = [_stride(dim.strides[port], place == 0, index, width) for place, dim in enumerate(axis)]
@@ -86,12 +142,11 @@ def _strides(axis: Axis, port: int, index: str, width: int) -> tuple[Any, ...]:
     return (strides[0],) if is_linear(axis, port) else (0, *strides)
 
 
-def _divisors(axis: Axis, vector: int, index: str) -> tuple[Any, ...]:
-    """Each size but the outermost, with the multiplier and shift that divide a 31-bit number by it."""
+def _divisors(axis: Axis, vector: int, index: str) -> tuple[Divisor, ...]:
     divisors = []
     for place, dim in enumerate(axis[:-1]):
         size = dim.size // vector if place == 0 else dim.size
         shift = 31 + (size - 1).bit_length()
         magic = (Runtime("u32", ceil_div(1 << shift, size)), Runtime("u32", shift)) if index == "i32" else ()
-        divisors.append((Runtime(index, size), *magic))
+        divisors.append(Divisor(Runtime(index, size), *magic))
     return tuple(divisors)

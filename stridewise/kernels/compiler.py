@@ -99,7 +99,11 @@ def _interpreted(launch: Launch) -> Starter:
     from .interpreter import interpret, typed_argument
 
     kernel, arguments = _arguments(launch, False)
-    fixed = _mapped(arguments[2:], lambda leaf: typed_argument(leaf.type, leaf.value), triton.language.constexpr)
+    fixed = _mapped(
+        arguments[2:],
+        lambda leaf: typed_argument(leaf.type, leaf.value),
+        lambda leaf: triton.language.constexpr(leaf) if type(leaf) is int else leaf,
+    )
 
     def start(*given: tuple[Any, ...]) -> None:
         typed = (
@@ -127,22 +131,16 @@ def _mapped(tree: Any, runtime: Callable[[Runtime], Any], constant: Callable[[An
     if isinstance(tree, Runtime):
         return runtime(tree)
     if isinstance(tree, tuple):
-        return tuple(_mapped(item, runtime, constant) for item in tree)
-    return constant(tree) if constant and type(tree) is int else tree
+        return tuple.__new__(type(tree), [_mapped(item, runtime, constant) for item in tree])  # keeps its names
+    return constant(tree) if constant else tree
 
 
 def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if type(tree) is tuple:
+    if isinstance(tree, tuple) and not isinstance(tree, Runtime):
         for index, item in enumerate(tree):
             yield from _leaves(item, (*path, index))
     else:
         yield path, tree
-
-
-def _signature(tree: Any) -> Any:
-    if type(tree) is tuple:
-        return tuple(map(_signature, tree))
-    return tree.type if isinstance(tree, Runtime) else "constexpr"
 
 
 @functools.cache
@@ -155,7 +153,8 @@ def _compile(kernel: Any, arguments: tuple[Any, ...], warps: int, target: GPUTar
         for path, leaf in leaves.items()
         if isinstance(leaf, Runtime) and leaf.multiple_of > 1
     }
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, _signature(arguments), strict=True)), constants, assumptions)
+    types = _mapped(arguments, lambda leaf: leaf.type, lambda _: "constexpr")
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, assumptions)
     # No contraction and no flushing, so that each step rounds as it does on the CPU.
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
     if target.backend == "cuda":

@@ -1,16 +1,33 @@
-"""Device functions that turn a tile's indices into addresses. arguments.py builds what they take.
+"""Device functions that turn a tile's indices into addresses. arguments.py describes what they take.
 
-An axis is `(size, divisors, vector, tile)`. A port's layout is `(start, program strides, row strides,
-column strides, depth)`, with no strides for an axis along which the port stays put. `depth` is empty, or
-the size and stride of the innermost columns, which an output keeps as it sums over the rest.
-
-Triton turns constants into run-time values when a tuple is assigned to a name, so these tuples are
-only ever indexed and passed on.
+Triton turns a tuple's constants into run-time values when the tuple is assigned to a name. So an axis or a layout is
+only ever passed on, and the tuples made here hold no constants.
 """
+
+from typing import NamedTuple
 
 import triton.language as tl
 
+from .arguments import Layout, Peel, TileAxis
 from .language import convert, device_function
+
+
+class Program(NamedTuple):
+    """The part of the space that one program works on."""
+
+    bases: tl.tuple  # for each port, the addresses of these columns in row 0
+    first_column: tl.tensor
+    column_mask: tl.tensor
+    chunk: tl.tensor  # which span of rows
+    head: tl.tensor  # rows peeled off before row 0
+
+
+class Tile(NamedTuple):
+    """Some rows of a program's columns."""
+
+    place: tl.tuple  # the rows' `coordinates`
+    row_mask: tl.tensor
+    mask: tl.tensor
 
 
 @device_function
@@ -19,11 +36,11 @@ def coordinates(index: tl.tensor, divisors: tl.tuple, VECTOR: tl.constexpr) -> t
     found = (index,)
     rest = index // VECTOR
     for d in tl.static_range(len(divisors)):
-        if len(divisors[d]) == 1:
-            quotient = rest // divisors[d][0]
+        if divisors[d].multiplier is None:
+            quotient = rest // divisors[d].size
         else:
-            quotient = (rest.to(tl.uint32).to(tl.uint64) * divisors[d][1] >> divisors[d][2]).to(tl.int32)
-        coordinate = rest - quotient * divisors[d][0]
+            quotient = (rest.to(tl.uint32).to(tl.uint64) * divisors[d].multiplier >> divisors[d].shift).to(tl.int32)
+        coordinate = rest - quotient * divisors[d].size
         if d == 0 and VECTOR > 1:
             coordinate = coordinate * VECTOR + index % VECTOR
         found += (coordinate,)
@@ -40,67 +57,67 @@ def offset(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 
 @device_function
-def tile_addresses(base: tl.tensor, place: tl.tuple, row_strides: tl.tuple) -> tl.tensor:
-    return base[None, :] + offset(place, row_strides)[:, None]
+def tile_addresses(base: tl.tensor, layout: Layout, tile: Tile) -> tl.tensor:
+    return base[None, :] + offset(tile.place, layout.row_strides)[:, None]
 
 
 @device_function
-def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: tl.tuple, peel: tl.tuple) -> tl.tuple:
-    """This program's addresses in row 0 of each port, its columns, its chunk of rows, and the rows peeled off.
-
-    `peel` is empty, or `(port, widths)`: row 0 then moves up to where that port's vectors start.
-    """
-    program = coordinates(tl.program_id(0).to(columns[0].dtype), programs, 1)
-    first = program[1] * columns[3]
-    tl.assume(first >= 0)
-    column = first + tl.arange(0, columns[3])
-    place = coordinates(column, columns[1], columns[2])
-    head = first * 0
-    if len(peel) > 0:
-        head = -(offset(program, layouts[peel[0]][1]) + layouts[peel[0]][0]) & (peel[1][peel[0]] - 1)
+def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: TileAxis, peel: Peel) -> Program:
+    """With a `peel`, row 0 moves up to where the vectors of its leading port start."""
+    # The innermost dimensions of the grid are the tile of columns and the chunk of rows. The batch follows.
+    grid = coordinates(tl.program_id(0).to(columns.size.dtype), programs, 1)
+    first_column = grid[1] * columns.tile
+    tl.assume(first_column >= 0)
+    column = first_column + tl.arange(0, columns.tile)
+    place = coordinates(column, columns.divisors, columns.vector)
+    head = first_column * 0
+    if peel is not None:
+        head = -(offset(grid, layouts[peel.lead].grid_strides) + layouts[peel.lead].start) & (peel.width - 1)
     bases = ()
     for p in tl.static_range(len(pointers)):
-        start = offset(program, layouts[p][1]) + layouts[p][0]
-        if len(peel) > 0 and len(layouts[p][2]) > 0:
-            start = (start + head * layouts[p][2][0]) // peel[1][p] * peel[1][p]  # exact, and now known to be aligned
+        start = offset(grid, layouts[p].grid_strides) + layouts[p].start
+        if peel is not None and layouts[p].has_rows:
+            # The division is exact, and tells the compiler that the start is aligned.
+            start = (start + head * layouts[p].row_strides[0]) // peel.widths[p] * peel.widths[p]
         origin = pointers[p] + start
-        bases += (origin + offset(place, layouts[p][3]) if len(layouts[p][3]) > 0 else origin,)
-    return bases, first, column, program[2], head
+        bases += (origin + offset(place, layouts[p].column_strides) if layouts[p].has_columns else origin,)
+    return Program(bases, first_column, column < columns.size, grid[2], head)
 
 
 @device_function
-def row_tile(first: tl.tensor, rows: tl.tuple) -> tl.tuple:
-    tl.assume(first >= 0)
-    return coordinates(first + tl.arange(0, rows[3]), rows[1], rows[2])
+def tile_at(first_row: tl.tensor, row_count: tl.tensor, rows: TileAxis, program: Program) -> Tile:
+    tl.assume(first_row >= 0)
+    row = first_row + tl.arange(0, rows.tile)
+    place = coordinates(row, rows.divisors, rows.vector)
+    row_mask = row < row_count
+    return Tile(place, row_mask, row_mask[:, None] & program.column_mask[None, :])
 
 
 @device_function
-def load_fixed(bases: tl.tuple, layouts: tl.tuple, column_mask: tl.tensor, INPUTS: tl.constexpr) -> tl.tuple:
+def load_fixed(program: Program, layouts: tl.tuple, INPUTS: tl.constexpr) -> tl.tuple:
     """The inputs that are the same in every row, which a program reads once. Others hold a placeholder."""
     values = ()
     for p in tl.static_range(INPUTS):
-        if len(layouts[p][2]) > 0:
-            values += (column_mask,)
-        elif len(layouts[p][3]) == 0:
-            values += (tl.load(bases[p]),)
+        if layouts[p].has_rows:
+            values += (program.column_mask,)
+        elif layouts[p].has_columns:
+            values += (tl.load(program.bases[p], program.column_mask)[None, :],)
         else:
-            values += (tl.load(bases[p], column_mask)[None, :],)
+            values += (tl.load(program.bases[p]),)
     return values
 
 
 @device_function
-def load_tile(
-    bases: tl.tuple, layouts: tl.tuple, fixed: tl.tuple, place: tl.tuple, row_mask: tl.tensor, mask: tl.tensor
-) -> tl.tuple:
+def load_tile(program: Program, layouts: tl.tuple, fixed: tl.tuple, tile: Tile) -> tl.tuple:
     values = ()
     for p in tl.static_range(len(fixed)):
-        if len(layouts[p][2]) == 0:
+        if not layouts[p].has_rows:
             values += (fixed[p],)
-        elif len(layouts[p][3]) == 0:
-            # Widened after the load, which Triton would otherwise repeat for each element of a vector.
-            values += (tl.load(bases[p] + offset(place, layouts[p][2]), row_mask)[:, None],)
+        elif layouts[p].has_columns:
+            values += (tl.load(tile_addresses(program.bases[p], layouts[p], tile), tile.mask),)
         else:
-            values += (tl.load(tile_addresses(bases[p], place, layouts[p][2]), mask),)
+            # Widened after the load, which Triton would otherwise repeat for each element of a vector.
+            values += (tl.load(program.bases[p] + offset(tile.place, layouts[p].row_strides), tile.row_mask)[:, None],)
     return values
 
 

@@ -1,49 +1,99 @@
 """The kernel of every elementwise call: map a formula over tiles, storing or summing each result.
 
-An output without strides along an axis is summed over that axis. Sums have a fixed order.
+Ports are the inputs and then the outputs. An output that lacks an axis is summed over it, in a fixed order.
 """
 
 import triton
 import triton.language as tl
 
-from .indexing import load_fixed, load_tile, locate, offset, row_tile, store, tile_addresses
+from .arguments import Layout, Peel, TileAxis
+from .indexing import Program, Tile, load_fixed, load_tile, locate, offset, store, tile_addresses, tile_at
 from .language import device_function, loop_bound
 
 
-@device_function
-def _store_deep_sums(base: tl.tensor, place: tl.tuple, layout: tl.tuple, tile: tl.tensor, row_mask: tl.tensor) -> None:
-    sums = tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // layout[4][0], layout[4][0])), 1)
-    store(tile_addresses(base + tl.arange(0, layout[4][0]) * layout[4][1], place, layout[2]), sums, row_mask[:, None])
+@triton.jit
+def map_kernel(
+    pointers: tl.tuple,
+    scalars: tl.tuple,
+    layouts: tl.tuple,
+    programs: tl.tuple,
+    rows: TileAxis,
+    columns: TileAxis,
+    steps: tl.tensor,
+    limit: tl.tensor,
+    peel: Peel,
+    FORMULA: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LOOPS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    program = locate(pointers, layouts, programs, columns, peel)
+    fixed = load_fixed(program, layouts, INPUTS)
+    totals = _zeros(pointers, rows.tile, columns.tile, INPUTS)
+
+    row_count = rows.size
+    if peel is not None:  # the loop takes whole vectors, and one small tile takes the rows around them
+        row_count = (rows.size - program.head) // peel.width * peel.width
+        edges = _edge_tile(program, rows.size, row_count, peel.width)
+        edge_totals = _zeros(pointers, 2 * peel.width, 1, INPUTS)
+        edge_totals = _map_tile(program, layouts, fixed, scalars, edges, edge_totals, FORMULA)
+
+    first_step = program.chunk * steps if LOOPS else program.chunk
+    own_steps = tl.minimum(steps, tl.cdiv(row_count, rows.tile) - first_step)
+    for step in tl.range(loop_bound(own_steps) if LOOPS else 1, num_stages=STAGES):
+        first_row = (first_step + step) * rows.tile
+        tile = tile_at(first_row, row_count, rows, program)
+        if limit is None or (first_row + rows.tile - 1) * columns.size + program.first_column + columns.tile <= limit:
+            totals = _map_tile(program, layouts, fixed, scalars, tile, totals, FORMULA)
+        else:  # a mask that ends inside a vector forces narrow accesses, so only the last tiles get it
+            totals = _map_tile(program, layouts, fixed, scalars, _up_to(limit, tile, columns, program), totals, FORMULA)
+
+    for p in tl.static_range(INPUTS, len(pointers)):
+        if not layouts[p].has_rows:
+            column_sums = tl.sum(totals[p - INPUTS], 0)
+            if peel is not None:
+                column_sums += tl.sum(edge_totals[p - INPUTS], 0)
+            if layouts[p].has_columns:
+                store(program.bases[p], column_sums, program.column_mask)
+            else:
+                store(program.bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
 
 
 @device_function
-def _step(
-    bases: tl.tuple,
+def _map_tile(
+    program: Program,
     layouts: tl.tuple,
     fixed: tl.tuple,
     scalars: tl.tuple,
-    place: tl.tuple,
-    row_mask: tl.tensor,
-    mask: tl.tensor,
+    tile: Tile,
     totals: tl.tuple,
     FORMULA: tl.constexpr,
 ) -> tl.tuple:
-    results = FORMULA(load_tile(bases, layouts, fixed, place, row_mask, mask), scalars)
+    """Store the results that have rows, and add the others to their totals."""
+    results = FORMULA(load_tile(program, layouts, fixed, tile), scalars)
+    INPUTS: tl.constexpr = len(fixed)
     updated = ()
     for r in tl.static_range(len(results)):
-        if len(layouts[len(fixed) + r][2]) == 0:
-            updated += (totals[r] + tl.where(mask, results[r], 0).to(totals[r].dtype),)
-        else:
-            base = bases[len(fixed) + r]
-            if len(layouts[len(fixed) + r][4]) > 0:
-                _store_deep_sums(base, place, layouts[len(fixed) + r], tl.where(mask, results[r], 0), row_mask)
-            elif len(layouts[len(fixed) + r][3]) == 0:
-                row_sums = tl.sum(tl.where(mask, results[r], 0), 1)
-                store(base + offset(place, layouts[len(fixed) + r][2]), row_sums, row_mask)
-            else:
-                store(tile_addresses(base, place, layouts[len(fixed) + r][2]), results[r], mask)
+        if layouts[INPUTS + r].has_rows:
+            _store_rows(program.bases[INPUTS + r], layouts[INPUTS + r], tile, results[r])
             updated += (totals[r],)
+        else:
+            updated += (totals[r] + tl.where(tile.mask, results[r], 0).to(totals[r].dtype),)
     return updated
+
+
+@device_function
+def _store_rows(base: tl.tensor, layout: Layout, tile: Tile, result: tl.tensor) -> None:
+    if layout.has_columns:
+        store(tile_addresses(base, layout, tile), result, tile.mask)
+    elif layout.depth > 1:
+        terms = tl.where(tile.mask, result, 0)
+        sums = tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // layout.depth, layout.depth)), 1)
+        kept = base + tl.arange(0, layout.depth) * layout.depth_stride
+        store(tile_addresses(kept, layout, tile), sums, tile.row_mask[:, None])
+    else:
+        row_sums = tl.sum(tl.where(tile.mask, result, 0), 1)
+        store(base + offset(tile.place, layout.row_strides), row_sums, tile.row_mask)
 
 
 @device_function
@@ -55,56 +105,19 @@ def _zeros(pointers: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS
     return totals
 
 
-@triton.jit
-def map_kernel(
-    pointers: tl.tuple,
-    scalars: tl.tuple,
-    layouts: tl.tuple,
-    programs: tl.tuple,
-    rows: tl.tuple,
-    columns: tl.tuple,
-    steps: tl.tensor,
-    limit: tl.tensor,
-    peel: tl.tuple,
-    FORMULA: tl.constexpr,
-    INPUTS: tl.constexpr,
-    LOOPS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
-    bases, first_column, column, chunk, head = locate(pointers, layouts, programs, columns, peel)
-    column_mask = column < columns[0]
-    fixed = load_fixed(bases, layouts, column_mask, INPUTS)
-    totals = _zeros(pointers, rows[3], columns[3], INPUTS)
-    size = rows[0]
-    if len(peel) > 0:
-        size = (size - head) // peel[1][peel[0]] * peel[1][peel[0]]
-        # The rows before the first whole vector and after the last.
-        edge = tl.arange(0, 2 * peel[1][peel[0]]) - peel[1][peel[0]]
-        edge = edge + tl.where(edge < 0, 0, size)
-        edge_mask = (edge >= 0 - head) & (edge < rows[0] - head) & (edge * 0 == chunk)
-        edges = _zeros(pointers, 2 * peel[1][peel[0]], 1, INPUTS)
-        edges = _step(bases, layouts, fixed, scalars, (edge,), edge_mask, edge_mask[:, None], edges, FORMULA)
+@device_function
+def _edge_tile(program: Program, size: tl.tensor, whole: tl.tensor, WIDTH: tl.constexpr) -> Tile:
+    """The rows before row 0 and after the first `whole` ones. The first chunk takes them."""
+    row = tl.arange(0, 2 * WIDTH) - WIDTH
+    row = row + tl.where(row < 0, 0, whole)
+    mask = (row >= 0 - program.head) & (row < size - program.head) & (row * 0 == program.chunk)
+    return Tile((row,), mask, mask[:, None])
 
-    first_step = chunk * steps if LOOPS else chunk
-    own_steps = tl.minimum(steps, tl.cdiv(size, rows[3]) - first_step)
-    for step in tl.range(loop_bound(own_steps) if LOOPS else 1, num_stages=STAGES):
-        first_row = (first_step + step) * rows[3]
-        place = row_tile(first_row, rows)
-        row_mask = place[0] < size
-        mask = row_mask[:, None] & column_mask[None, :]
-        if limit is None or (first_row + rows[3] - 1) * columns[0] + first_column + columns[3] <= limit:
-            totals = _step(bases, layouts, fixed, scalars, place, row_mask, mask, totals, FORMULA)
-        else:
-            # A mask that ends inside a vector forces narrow accesses, so only the last tiles get it.
-            exact = mask & (place[0][:, None] * columns[0] + column[None, :] < limit)
-            totals = _step(bases, layouts, fixed, scalars, place, row_mask, exact, totals, FORMULA)
 
-    for p in tl.static_range(INPUTS, len(pointers)):
-        if len(layouts[p][2]) == 0:
-            column_sums = tl.sum(totals[p - INPUTS], 0)
-            if len(peel) > 0:
-                column_sums += tl.sum(edges[p - INPUTS], 0)
-            if len(layouts[p][3]) == 0:
-                store(bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
-            else:
-                store(bases[p], column_sums, column_mask)
+@device_function
+def _up_to(limit: tl.tensor, tile: Tile, columns: TileAxis, program: Program) -> Tile:
+    """The part of a tile that is among the first `limit` elements of rows times columns."""
+    column = program.first_column + tl.arange(0, columns.tile)
+    return Tile(
+        tile.place, tile.row_mask, tile.mask & (tile.place[0][:, None] * columns.size + column[None, :] < limit)
+    )

@@ -1,7 +1,7 @@
 """A call's launches, computed from shapes, strides and alignments alone."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,7 +9,7 @@ from ..formula.call import Call, Spec, resized
 from ..formula.dtypes import compute_dtype
 from ..formula.graph import Formula, Graph, subset
 from ..formula.shapes import Shape, broadcast_strides
-from .arguments import geometry, program_axis
+from .arguments import Geometry, geometry, program_axis
 from .choice import choose_finish, choose_map, choose_softmax, choose_sum
 from .space import VECTOR_BYTES, Axis, Dim, Port, Space, is_constant, length, merged
 from .tiling import Tiling
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     scalars: tuple[int, ...]  # the operands that are passed by value
     space: Space
     tiling: Tiling
-    geometry: tuple[Any, ...]
+    geometry: Geometry
 
     @property
     def bytes(self) -> int:

@@ -3,20 +3,19 @@
 import triton
 import triton.language as tl
 
+from .arguments import TileAxis
 from .arithmetic import divide
-from .indexing import load_fixed, load_tile, locate, row_tile, store, tile_addresses
+from .indexing import load_fixed, load_tile, locate, store, tile_addresses, tile_at
 from .language import device_function, libdevice, loop_bound
 
 
 @device_function
-def _read(program: tl.tuple, layouts: tl.tuple, rows: tl.tuple, step: tl.tensor, FORMULA: tl.constexpr) -> tl.tuple:
+def _read(source: tl.tuple, layouts: tl.tuple, rows: TileAxis, step: tl.tensor, FORMULA: tl.constexpr) -> tl.tuple:
     """A tile's formula results, its mask, and its addresses in the output."""
-    bases, fixed, scalars, column_mask = program
-    place = row_tile(tl.cast(step, rows[0].dtype) * rows[3], rows)
-    row_mask = place[0] < rows[0]
-    mask = row_mask[:, None] & column_mask[None, :]
-    results = FORMULA(load_tile(bases, layouts, fixed, place, row_mask, mask), scalars)
-    return results, mask, tile_addresses(bases[len(fixed)], place, layouts[len(fixed)][2])
+    program, fixed, scalars = source
+    tile = tile_at(tl.cast(step, rows.size.dtype) * rows.tile, rows.size, rows, program)
+    results = FORMULA(load_tile(program, layouts, fixed, tile), scalars)
+    return results, tile.mask, tile_addresses(program.bases[len(fixed)], layouts[len(fixed)], tile)
 
 
 @device_function
@@ -26,9 +25,9 @@ def _exp(x: tl.tensor, target: tl.tensor) -> tl.tensor:
 
 @device_function
 def _forward(
-    program: tl.tuple, layouts: tl.tuple, rows: tl.tuple, steps: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
+    source: tl.tuple, layouts: tl.tuple, rows: TileAxis, steps: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
 ) -> None:
-    results, mask, target = _read(program, layouts, rows, steps * 0, FORMULA)
+    results, mask, target = _read(source, layouts, rows, steps * 0, FORMULA)
     logits = tl.where(mask, results[0], float("-inf"))
     peak = tl.max(logits, 0, keep_dims=True)
     if LOOPS:
@@ -36,7 +35,7 @@ def _forward(
         peak = tl.maximum(peak, -1.7976931348623157e308 if logits.dtype.is_fp64() else -3.4028234663852886e38)
         totals = _exp(logits - peak, target)
         for step in range(1, loop_bound(steps)):
-            results, mask, target = _read(program, layouts, rows, step, FORMULA)
+            results, mask, target = _read(source, layouts, rows, step, FORMULA)
             logits = tl.where(mask, results[0], float("-inf"))
             higher = tl.maximum(peak, tl.max(logits, 0, keep_dims=True))
             totals = totals * _exp(peak - higher, target) + _exp(logits - higher, target)
@@ -44,7 +43,7 @@ def _forward(
         scale = divide(tl.full([], 1, totals.dtype), tl.sum(totals, 0, keep_dims=True))
         for step in range(loop_bound(steps)):
             # Backwards, since the cache still holds the last tiles.
-            results, mask, target = _read(program, layouts, rows, steps - 1 - step, FORMULA)
+            results, mask, target = _read(source, layouts, rows, steps - 1 - step, FORMULA)
             store(target, _exp(results[0] - peak, target) * scale, mask)
     else:
         weights = _exp(logits - peak, target)
@@ -53,17 +52,17 @@ def _forward(
 
 @device_function
 def _backward(
-    program: tl.tuple, layouts: tl.tuple, rows: tl.tuple, steps: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
+    source: tl.tuple, layouts: tl.tuple, rows: TileAxis, steps: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
 ) -> None:
-    results, mask, target = _read(program, layouts, rows, steps * 0, FORMULA)
+    results, mask, target = _read(source, layouts, rows, steps * 0, FORMULA)
     products = tl.where(mask, results[0] * results[1], 0)
     if LOOPS:
         for step in range(1, loop_bound(steps)):
-            results, mask, target = _read(program, layouts, rows, step, FORMULA)
+            results, mask, target = _read(source, layouts, rows, step, FORMULA)
             products += tl.where(mask, results[0] * results[1], 0)
         dot = tl.sum(products, 0, keep_dims=True)
         for step in range(loop_bound(steps)):
-            results, mask, target = _read(program, layouts, rows, steps - 1 - step, FORMULA)
+            results, mask, target = _read(source, layouts, rows, steps - 1 - step, FORMULA)
             store(target, results[0] * (results[1] - dot), mask)
     else:
         store(target, results[0] * (results[1] - tl.sum(products, 0, keep_dims=True)), mask)
@@ -75,18 +74,17 @@ def softmax_kernel(
     scalars: tl.tuple,
     layouts: tl.tuple,
     programs: tl.tuple,
-    rows: tl.tuple,
-    columns: tl.tuple,
+    rows: TileAxis,
+    columns: TileAxis,
     steps: tl.tensor,
     BACKWARD: tl.constexpr,
     FORMULA: tl.constexpr,
     INPUTS: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    bases, _, column, _, _ = locate(pointers, layouts, programs, columns, ())
-    column_mask = column < columns[0]
-    fixed = load_fixed(bases, layouts, column_mask, INPUTS)
+    program = locate(pointers, layouts, programs, columns, None)
+    source = (program, load_fixed(program, layouts, INPUTS), scalars)
     if BACKWARD:
-        _backward((bases, fixed, scalars, column_mask), layouts, rows, steps, FORMULA, LOOPS)
+        _backward(source, layouts, rows, steps, FORMULA, LOOPS)
     else:
-        _forward((bases, fixed, scalars, column_mask), layouts, rows, steps, FORMULA, LOOPS)
+        _forward(source, layouts, rows, steps, FORMULA, LOOPS)
