@@ -6,9 +6,9 @@ import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from stridewise.explanation import planned_calls
 from stridewise.kernels.plan import Launch
-from stridewise.traffic import eager_bytes
+from stridewise.models.explanation import planned_calls
+from stridewise.models.traffic import eager_bytes
 
 from .cases import CASES, make_inputs
 from .workers import Record

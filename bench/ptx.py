@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from stridewise.explanation import planned_calls
+from stridewise.models.explanation import planned_calls
 
 from .cases import CASES, DTYPES, make_inputs
 from .counted import compiled_for_h100

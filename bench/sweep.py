@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import stridewise as sw
-from stridewise.autograd.execution import forget_all
+from stridewise import cache
 from stridewise.kernels.tuning import TABLE, TABLE_FILE, Tuning
 
 from .cases import CASES, DTYPES, make_inputs
@@ -91,12 +91,12 @@ class Trial:
             try:
                 for setting in self.settings:
                     TABLE[self.kind] = setting
-                    forget_all()
+                    cache.clear()
                     step()
                     yield setting, step
             finally:
                 TABLE[self.kind] = before
-                forget_all()
+                cache.clear()
 
     def prepare(self) -> None:
         for _ in self._steps():

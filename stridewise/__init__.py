@@ -4,10 +4,10 @@ The names below and those in `stridewise.nn` are the public API. Submodules are 
 """
 
 from . import nn
-from .acceleration import accelerate
 from .backends import backend
-from .explanation import explain
 from .fusion.fuse import fuse
+from .models.acceleration import accelerate
+from .models.explanation import explain
 from .ops.activations import sigmoid, sigmoid_, tanh, tanh_
 from .ops.binary import (
     add,

@@ -1,12 +1,14 @@
 """Every private torch API that the library uses."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -16,16 +18,26 @@ __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_flatten", 
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-without_dispatch_modes = _disable_current_modes
 below_autograd = torch._C._AutoDispatchBelowAutograd
 without_torch_functions = torch._C.DisableTorchFunction
+with_torch_functions = torch._C._EnableTorchFunction
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 unwrap_if_transform_ended = _functorch.unwrap_if_dead
+suggested_memory_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
+tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
+# Entering a function mode without the Python frames of a `with` block.
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+# Much quicker than asking about one device.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# False inside a custom `Function`'s forward, where `no_grad` leaves it alone.
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode_active = torch._C._is_torch_function_mode_enabled
 _jit_tracing = torch._C._is_tracing
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _MODE_KEYS = torch._C._TorchDispatchModeKey
 
 
@@ -50,18 +62,44 @@ def is_traced() -> bool:
     return (
         _jit_tracing()
         or any(torch._C._get_dispatch_mode(key) for key in (_MODE_KEYS.FAKE, _MODE_KEYS.PROXY, _MODE_KEYS.FUNCTIONAL))
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+        or _pre_dispatch()
         or any(
             layer.key() == _functorch.TransformType.Functionalize for layer in _functorch.get_interpreter_stack() or ()
         )
     )
 
 
+def unobserved() -> AbstractContextManager[Any]:
+    """Hide the library's own work on metadata from whatever transforms and modes the caller is in."""
+    return _unobserved() if _transforms_active() or _dispatch_modes() or _pre_dispatch() else without_torch_functions()
+
+
 @contextmanager
-def symbolic_run() -> Iterator[None]:
-    """Let a tensor subclass see every torch function, whatever transforms or modes the caller is in."""
-    with torch._C._DisableFuncTorch(), _disable_current_modes(), torch._C._EnableTorchFunction(), torch.enable_grad():
+def _unobserved() -> Iterator[None]:
+    with torch._C._DisableFuncTorch(), without_torch_functions(), _disable_current_modes():
         yield
+
+
+def _pre_dispatch() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+
+
+def function_modes() -> list[Any]:
+    """The function modes that would see a torch call."""
+    return torch.overrides._get_current_function_mode_stack() if _function_mode_active() else []
+
+
+def transform_level(tensor: Tensor | None = None) -> int:
+    """How many `torch.func` transforms are active, or which of them wrapped this tensor."""
+    return (_functorch.maybe_current_level() or 0) if tensor is None else _functorch.maybe_get_level(tensor)
+
+
+def is_wrapping_for_vmap(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_add_batch_dim"
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hides_data(tensor: Tensor) -> bool:

@@ -8,12 +8,12 @@ from triton.backends.compiler import GPUTarget
 
 import stridewise as sw
 from bench.cases import CASES, make_inputs
-from stridewise.explanation import planned_calls
-from stridewise.formula.call import map_call
+from stridewise.formula.call import Call, Spec
 from stridewise.formula.graph import Graph
 from stridewise.formula.primitives import HALF_VARIANTS, PRIMITIVES
 from stridewise.kernels.compiler import compile_launch
 from stridewise.kernels.plan import H100_MULTIPROCESSORS, Memory, plan
+from stridewise.models.explanation import planned_calls
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)
@@ -50,7 +50,8 @@ def every_primitive(dtype):
         if takes(name, dtype)
     ]
     x = torch.empty(1000, dtype=dtype, device="meta")
-    call = map_call(graph.finish([{0: sum(terms)}]), [x, x, x, x[0]])
+    specs = tuple(map(Spec.of, [x, x, x, x[0]]))
+    call = Call(graph.finish([[sum(terms)]]), (1000,), specs, specs[:1], x.device)
     return plan(call, [*[Memory((1,))] * 3, None, Memory((1,))], H100_MULTIPROCESSORS).launches[0]
 
 

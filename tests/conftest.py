@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import stridewise as sw
-from stridewise.autograd.execution import forget_all
+from stridewise import cache
 from stridewise.kernels import compiler
 
 torch.set_num_threads(1)
@@ -22,6 +22,7 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
     parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
+    parser.addoption("--programs", type=int, default=1, help="multiplies the number of random programs of views")
     parser.addoption("--failures-at-once", action="store_true", help="print each failure when it happens")
 
 
@@ -73,6 +74,6 @@ def launches(monkeypatch):
         return lambda *arguments: (made.append(launch), start(*arguments))
 
     monkeypatch.setattr(compiler, "starter", recording_starter)
-    forget_all()
+    cache.clear()
     yield made
-    forget_all()
+    cache.clear()

@@ -53,6 +53,9 @@ def check_dtensors(mesh, bound):
     check(lambda x, w: sw.sub_(x.clone(), w), torch.sub, [rows, whole], True)
     check(sw.fuse(modulate), modulate, [rows, whole, whole], True)
     check(lambda x, c: sw.lstm_gates(x, c)[0], lambda x, c: lstm(x, c)[0], [rows, ((5, 2), Shard(0))], True)
+    swapped = lambda x, w: torch.cat([x[:, 4:] * w[:4], x[:, :4]], 1).T[1:]  # noqa: E731
+    check(sw.fuse(swapped), swapped, [rows, whole], True)
+    check(sw.fuse(swapped), swapped, [((4, 8), Shard(1)), whole], False)
     check(sw.softmax, lambda x: x.softmax(-1), [rows], True)
     check(sw.softmax, lambda x: x.softmax(-1), [((4, 8), Shard(1))], False)
     for placement, local in ((Shard(0), True), (Shard(1), False)):

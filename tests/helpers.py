@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from stridewise.traffic import tensors_in
+from stridewise.fusion.operands import tensors_in
 
 from .terms import Terms
 
@@ -87,6 +89,31 @@ def check_derivatives(function, inputs):
     options = {"check_batched_grad": True, "fast_mode": True}
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options)
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **options)
+
+
+def saved_by(function, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        function(*inputs)
+    return [x for x in saved if x.dim()]
+
+
+def other_work(function):
+    """The torch operations of a call that move data."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            # The interpreter rounds to bf16 in torch.
+            in_kernel = any("interpreter" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+            if not (func.is_view or "empty" in str(func) or "_unsafe_view" in str(func) or in_kernel):
+                names.append(str(func))
+            return result
+
+    names = []
+    with Watch():
+        function()
+    return names
 
 
 def run_python(*arguments, fails=False, cwd=ROOT, **environment):

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
 import stridewise as sw
-from stridewise.acceleration import _REPLACEMENTS
+from stridewise.models.acceleration import _REPLACEMENTS
 
 pytestmark = pytest.mark.no_kernels
 

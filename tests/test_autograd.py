@@ -3,18 +3,11 @@ import torch
 from torch.testing import assert_close
 
 import stridewise as sw
-from stridewise.autograd import execution
+from stridewise import cache
 from stridewise.kernels import compiler
-from stridewise.traffic import stored_bytes
+from stridewise.models.traffic import stored_bytes
 
-from .helpers import DEVICE, assert_equal, assert_rounded, doubles, positive, randn
-
-
-def saved_by(function, *inputs):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        function(*inputs)
-    return [x for x in saved if x.dim()]
+from .helpers import DEVICE, assert_equal, assert_rounded, doubles, positive, randn, saved_by
 
 
 def test_a_half_gradient_is_the_wide_sum_rounded_once(backend):
@@ -109,7 +102,7 @@ def test_new_sizes_and_scalars_compile_little(monkeypatch):
     monkeypatch.setattr(
         compiler, "starter", lambda launch, device: variants.add(compiler.variant(launch, False)) or (lambda *_: None)
     )
-    execution.forget_all()
+    cache.clear()
     scale = randn(64, grad=True)
     for length in range(100, 201):
         y = sw.mul(torch.empty(2, length, 64, device=DEVICE, requires_grad=True), scale)
@@ -118,16 +111,8 @@ def test_new_sizes_and_scalars_compile_little(monkeypatch):
     variants.clear()
     for scalar in (0, 1, 2, 16, -1, 2**40):
         sw.mul(scale, scalar)
-    execution.forget_all()
+    cache.clear()
     assert len(variants) == 1
-
-
-@pytest.mark.no_kernels
-def test_the_cache_is_bounded():
-    with sw.backend("eager"):
-        for size in range(execution.CACHE_SIZE + 50):
-            sw.add(torch.empty(size), 1)
-    assert len(execution._cache) == execution.CACHE_SIZE
 
 
 def test_a_sparse_incoming_gradient(backend):

@@ -24,7 +24,7 @@ def test_fp32_sigmoid_uses_no_approximate_instruction():
     code = """
 import torch, stridewise as sw
 from bench.counted import compiled_for_h100
-from stridewise.explanation import planned_calls
+from stridewise.models.explanation import planned_calls
 (call,) = planned_calls(sw.sigmoid, [torch.empty(4096)], {})
 print(compiled_for_h100(call.forward[0].launches[0]).asm["ptx"])
 """
@@ -43,7 +43,7 @@ def test_long_softmax_rows_do_not_spill():
     code = """
 import torch, stridewise as sw
 from bench.counted import resources
-from stridewise.explanation import planned_calls
+from stridewise.models.explanation import planned_calls
 for shape, dim in [((9, 32768), 1), ((9, 32001), 1), ((1024, 4096), 0)]:
     (call,) = planned_calls(sw.softmax, [torch.empty(shape), dim], {})
     print([resources(plan.launches[0])["spilled_bytes"] for plan in call.forward + call.backward])

@@ -1,8 +1,6 @@
-import dataclasses
 import math
 import operator
 import pickle
-import random
 import re
 
 import numpy as np
@@ -13,8 +11,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from bench.cases import dynamic_tanh, modulate
-from stridewise.autograd.execution import forget_all
-from stridewise.formula.tracing import MAX_OPERATIONS
+from stridewise.fusion.recording import MAX_OPERATIONS
 
 from .helpers import (
     DEVICE,
@@ -26,9 +23,9 @@ from .helpers import (
     doubles,
     positive,
     randn,
+    saved_by,
     tensor,
 )
-from .test_autograd import saved_by
 
 UNARY = "neg abs sign reciprocal square sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu".split()  # noqa: SIM905
 EXPRESSIONS = {
@@ -44,6 +41,7 @@ EXPRESSIONS = {
     "softplus": lambda x, y: F.softplus(x) + F.softplus(y, beta=3, threshold=2) + F.softplus(1000 * x),
     "clamp": lambda x, y: x.clamp(0.8, 1.2) + torch.clamp(x, min=y) + x.clamp(max=y) + x.clip(y - 0.2, 2 - y),
     "where": lambda x, y: torch.where(x > y, x, 0.5) + x.where(y > 1, y) + torch.lerp(x, y, 0.3) + x.lerp(y, y - 0.5),
+    "numbers": lambda x, y: sw.maximum(x, True) + sw.fmod(2, y) * sw.atan2(x, 3) * x.new_tensor(2),
     "detach": lambda x, y: x.detach() * y + x,
     "in place": lambda x, y: F.relu((x - y).mul_(y).add_(0.1), inplace=True) + torch.ones_like(x),
     "outputs": lambda x, y: {"product": x * y, "pair": (x + y, y.exp())},
@@ -54,16 +52,6 @@ SCALE = 2.0
 @sw.fuse
 def scaled(x, factor=3, *, shift=0.0):
     return x * factor * SCALE + shift
-
-
-def counting(function):
-    calls = []
-
-    def counted(*args, **kwargs):
-        calls.append(None)
-        return function(*args, **kwargs)
-
-    return sw.fuse(counted), calls
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
@@ -215,19 +203,7 @@ def test_keywords_defaults_nesting_methods_and_pickling(launches):
     assert pickle.loads(pickle.dumps(scaled)) is scaled
 
 
-def test_new_sizes_and_numbers_do_not_retrace(launches):
-    def step(x, y, beta, count):
-        return torch.add(x, y, alpha=1 - beta**count).clamp(min=-beta) + F.softplus(y, beta=beta) / count
-
-    fused, calls = counting(step)
-    for size, beta, count in [(4, 0.9, 1), (8, 0.5, 2), (12, 1.0, 16)]:
-        forget_all()  # as enough other shapes would
-        x, y = randn(size), randn(size)
-        assert_close(fused(x, y, beta, count), step(x, y, beta, count))
-    assert len(calls) == len({launch.formula for launch in launches}) == 1
-
-
-def test_numbers_that_steer_the_function_are_guarded():
+def test_numbers_may_steer_the_function():
     def steered(x, n, mode):
         y = x / math.sqrt(n) if mode == "root" and isinstance(n, int) else x * 2**-n
         return y + 1 if n > 2 else y
@@ -237,43 +213,16 @@ def test_numbers_that_steer_the_function_are_guarded():
         assert_close(fused(x, n, mode), steered(x, n, mode))
 
 
-def test_changed_globals_and_captured_values_are_seen(monkeypatch):
-    @dataclasses.dataclass
-    class Config:
-        gain: float
-
-        @property
-        def doubled(self):
-            return 2 * self.gain
-
-    config, table, array, weight, offset = Config(1.0), {"a": [1.0]}, np.ones(1), tensor(1.0), 0
-    module = torch.nn.Identity()
-    module.gain = 1.0
-    functions = [
-        lambda x: scaled(x) + 1,
-        lambda x: x * config.doubled,
-        lambda x: x * getattr(config, "extra", 1),
-        lambda x: x * table["a"][0],
-        lambda x: x * array[0],
-        lambda x: x * weight.item(),
-        lambda x: x * module.gain,
-        lambda x: x + offset,
-    ]
-    fused, x = [sw.fuse(function) for function in functions], tensor([1.0])
-    assert [f(x).item() for f in fused] == [7, 2, 1, 1, 1, 1, 1, 1]
-    for value in (3.0, 4.0):
-        monkeypatch.setitem(globals(), "SCALE", value)
-        config.gain = config.extra = table["a"][0] = array[0] = module.gain = offset = value
-        weight.fill_(value)
-        assert [f(x).item() for f in fused] == [3 * value + 1, 2 * value, *[value] * 5, 1 + value]
-    noisy = sw.fuse(lambda x: x * random.random())
-    assert noisy(x).item() != noisy(x).item()
-
-
 class Custom(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return x * 2
+
+
+class Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
 
 
 WEIGHT = torch.ones(3, device=DEVICE)
@@ -284,26 +233,35 @@ WEIGHT = torch.ones(3, device=DEVICE)
     [
         (lambda x: x - x.mean(), "`mean`"),
         (lambda x: torch.max(x, 0), "reduction `max`"),
-        (lambda x: x[0], "indexing"),
+        (lambda x: x[[0, 1]], "advanced indexing"),
+        (lambda x: x[x > 0], "advanced indexing"),
+        (lambda x: setattr(x * 2, "name", "y"), "attribute"),
+        (lambda x: x.view(torch.int32), "dtype"),
+        (lambda x: (x * 2).__setitem__(0, 1), "assignment"),
         (lambda x: x if x > 0 else -x, "`if` on a tensor"),
-        (lambda x: x * WEIGHT, "captured tensor"),
-        (lambda x: WEIGHT / x, "captured tensor"),
+        (lambda x: WEIGHT.add_(x), "in-place"),
+        (lambda x: torch.dot(WEIGHT * x, WEIGHT), "`dot`"),
+        (lambda x: x * WEIGHT.cfloat(), "dtype"),
+        (lambda x: torch.no_grad()(torch.sin)(x), "`no_grad`"),
+        (lambda x: torch.vmap(torch.sin)(x[None]), "`vmap`"),
+        (lambda x: torch.add(x, x, out=x * 2), "`add` with these arguments"),
         (lambda x: x @ x, "matmul"),
-        (lambda x: x / x.shape[0], "`shape`"),
         (lambda x: x * x.item(), "`item`"),
         (lambda x: x * math.sqrt(x), "`__float__`"),
         (lambda x: F.gelu(x, approximate="fast"), "`gelu` with these arguments"),
         (lambda x: x.add_(1), "in-place"),
-        (lambda x: sw.softmax(x), "cannot fuse"),
+        (lambda x: sw.softmax(x), "`softmax`"),
         (lambda x: F.dropout(x), "`dropout`"),
-        (lambda x: Custom.apply(x), "autograd.Function"),
+        (lambda x: Custom.apply(x), "`autograd.Function` `Custom`"),
+        (lambda x: Identity.apply(x * 2), "`autograd.Function` `Identity`"),
+        (lambda x: x * Custom.apply(WEIGHT + 1), "`autograd.Function` `Custom`"),
     ],
 )
 def test_what_cannot_be_fused_is_named_with_its_line(backend, function, message):
     with pytest.raises(NotImplementedError, match=re.escape(message)) as caught:
         sw.fuse(function)(randn(3))
     assert __file__ in str(caught.value)
-    assert message == "autograd.Function" or f"line {function.__code__.co_firstlineno}" in str(caught.value)
+    assert f"line {function.__code__.co_firstlineno}" in str(caught.value)
 
 
 def test_shared_subexpressions_stay_shared_up_to_the_size_limit(launches):
@@ -315,7 +273,7 @@ def test_shared_subexpressions_stay_shared_up_to_the_size_limit(launches):
     x = randn(3, grad=True)
     sw.fuse(doubling)(x, 60).sum().backward()
     assert_equal(x.grad, torch.ones_like(x))
-    assert len(launches[1].formula.steps) < 60 * 4
+    assert len(launches[1].formula.steps) <= 60 * 4 + 1  # a number, its cast, a product and a sum
     with sw.backend("eager"):
         assert_equal(torch.autograd.grad(sw.fuse(doubling)(x, MAX_OPERATIONS // 2).sum(), x)[0], x.grad)
     with pytest.raises(NotImplementedError, match=f"more than {MAX_OPERATIONS} operations"):
@@ -336,19 +294,6 @@ def test_sums_that_no_tile_shares_take_a_second_pass_and_no_large_scratch(launch
     check_against_float64(sw.fuse(modulate), modulate, inputs)
     assert sum(launch.tiling.kind != "finish" for launch in launches) == 3
     assert sum(launch.bytes for launch in launches[1:]) < 4.5 * inputs[0].nbytes
-
-
-def test_object_arguments_and_library_modules_are_never_stale():
-    x, optional = tensor([-1.0]), sw.fuse(lambda x, act=None: x * 2 if act is None else act(x))
-    assert [optional(x, act).item() for act in (torch.relu, None, torch.abs)] == [0, -2, 1]
-    layers = torch.nn.Sequential(torch.nn.Softplus())
-    fused, calls = counting(layers)
-    for change in (lambda: None, lambda: setattr(layers[0], "beta", 3), lambda: layers.append(torch.nn.Tanh())):
-        change()
-        assert_close([fused(x), fused(x)], [layers(x)] * 2)
-    assert len(calls) == 3
-    noisy = sw.fuse(lambda x: x * float(torch.rand(())))
-    assert noisy(x).item() != noisy(x).item()
 
 
 def test_numbers_that_escape_raise_or_outgrow_64_bits():

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from bench.cases import gru, lstm
+from stridewise.fusion.operands import tensors_in
 
-from .helpers import DEVICE, check_against_float64, check_derivatives, doubles, randn
-from .test_autograd import saved_by
+from .helpers import DEVICE, check_against_float64, check_derivatives, doubles, other_work, randn, saved_by
 
 GATES = [(sw.lstm_gates, lstm, (4, 1)), (sw.gru_gates, gru, (3, 3, 1))]
 
@@ -66,6 +66,17 @@ def test_cells_match_pytorchs(name, bias, leading):
     assert_close(
         *(torch.autograd.grad(s[0].sum(), list(c.parameters())) for s, c in zip(states, (ours, theirs), strict=True))
     )
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell"])
+def test_cells_sum_their_bias_gradients_in_the_gates_pass(launches, name):
+    cell, x = getattr(sw.nn, name)(4, 6, device=DEVICE), randn(3, 4)
+    h = tensors_in(cell(x))[0]
+    seed = torch.ones_like(h)
+    assert not other_work(lambda: torch.autograd.grad(h, (cell.bias_ih, cell.bias_hh), seed, retain_graph=True))
+    assert len(launches) == 2
+    h.backward(seed)
+    assert cell.bias_ih.grad.data_ptr() != cell.bias_hh.grad.data_ptr()
 
 
 def test_cells_refuse_a_state_that_would_only_broadcast():

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import stridewise as sw
-from stridewise.autograd.execution import forget_all
+from stridewise import cache
 
 from .helpers import assert_equal, doubles, randn
 from .test_transforms import each_twin, value_and_gradients
@@ -24,7 +24,7 @@ def test_auto_runs_kernels_and_takes_a_cpu_scalar(launches):
 @each_twin
 def test_no_call_synchronizes_even_the_first(ours, theirs):
     inputs = doubles((3, 4), (4,))
-    forget_all()
+    cache.clear()
     torch.cuda.set_sync_debug_mode("error")
     try:
         found = value_and_gradients(ours, inputs)
@@ -43,7 +43,7 @@ def test_cuda_graph_replays_on_new_data(ours, theirs):
         found = value_and_gradients(ours, inputs)
     with torch.no_grad():
         inputs[0].mul_(0.5)
-    forget_all()
+    cache.clear()
     graph.replay()
     assert_close(found, value_and_gradients(theirs, [x.detach().requires_grad_() for x in inputs]))
 

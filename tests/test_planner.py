@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stridewise as sw
-from stridewise.explanation import planned_calls
+from stridewise.models.explanation import planned_calls
 
 pytestmark = pytest.mark.no_kernels
 

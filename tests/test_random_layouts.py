@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import stridewise as sw
-from stridewise import explanation
 from stridewise.kernels import compiler
+from stridewise.models import explanation
 
 from .helpers import assert_equal, check_against_float64, positive
 

@@ -15,12 +15,20 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
 from bench.cases import lstm, modulate
-from stridewise.autograd.execution import forget_all
+from stridewise import cache
 
 from .helpers import DEVICE, assert_equal, doubles, positive, randn
 
 fused_modulate = sw.fuse(modulate)
+
+
+def rolled(x, w):
+    return torch.cat([x[..., 2:] * w[:2], x[..., :2].sin()], -1) * (w[1:] - w[:-1])[0]
+
+
+fused_rolled = sw.fuse(rolled)
 TWINS = {
+    "views": (lambda x, w: fused_rolled(x, w), rolled),
     "binary": (lambda x, w: sw.div(sw.tanh(x), sw.add(w, 1, alpha=2)), lambda x, w: x.tanh() / (w + 2)),
     "in place": (lambda x, w: sw.sigmoid_(sw.mul_(x * w, w)), lambda x, w: (x * w * w).sigmoid()),
     "slices": (
@@ -206,7 +214,7 @@ def test_threads_with_cold_caches():
         with sw.backend("triton"):
             found.append(value_and_gradients(lambda x, w: sw.fmax(function(x, w), w), (x, w)))
 
-    forget_all()
+    cache.clear()
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
         thread.start()

@@ -7,22 +7,30 @@ from typing import Any
 
 from ..formula.call import Call, Spec
 from ..formula.shapes import dense_strides
+from ..formula.windows import Move, Window
 
 
 def batched(call: Call, operands: Sequence[Any], dims: Sequence[int | None], size: int) -> tuple[Call, list[Any]]:
-    """The call over a batch, and its operands. Each output has ones between the batch and its own shape."""
+    """The call over a batch, and its operands. An output may have ones between the batch and its own shape."""
 
     def padded(spec: Spec) -> tuple[int, ...]:
-        return (size, *[1] * (len(call.shape) - len(spec.shape)), *spec.shape)
+        return (size, *[1] * (0 if spec.windows else len(call.shape) - len(spec.shape)), *spec.shape)
+
+    def windows(spec: Spec, has_batch: bool) -> tuple[Window, ...]:
+        if not has_batch:
+            return tuple(Window(start, (Move(), *moves)) for start, moves in spec.windows)
+        return tuple(
+            Window((0, *start), (Move(0, 1), *(Move(dim + 1, step) for dim, step in moves)))
+            for start, moves in spec.windows
+        )
 
     def batched_output(spec: Spec) -> Spec:
         strides = dense_strides(padded(spec))[: -len(spec.shape) or None] + spec.strides
-        return spec._replace(shape=padded(spec), strides=(max(1, math.prod(spec.shape)), *strides[1:]))
+        return Spec(padded(spec), (max(1, math.prod(spec.shape)), *strides[1:]), spec.dtype, windows(spec, True))
 
-    moved = [
-        operand if dim is None else operand.movedim(dim, 0).reshape(padded(spec)).to(call.device)
-        for operand, dim, spec in zip(operands, dims, call.inputs, strict=True)
-    ]
-    inputs = tuple(Spec.of(operand, spec.blocks) for operand, spec in zip(moved, call.inputs, strict=True))
+    moved, inputs = [], []
+    for operand, dim, spec in zip(operands, dims, call.inputs, strict=True):
+        moved.append(operand if dim is None else operand.movedim(dim, 0).reshape(padded(spec)).to(call.device))
+        inputs.append(Spec.of(moved[-1], windows(spec, dim is not None)))
     outputs = tuple(map(batched_output, call.outputs))
-    return dataclasses.replace(call, shape=(size, *call.shape), inputs=inputs, outputs=outputs), moved
+    return dataclasses.replace(call, shape=(size, *call.shape), inputs=tuple(inputs), outputs=outputs), moved

@@ -1,85 +1,167 @@
-"""The calls that compute a call's gradients or tangents.
+"""The calls that compute a call's gradients or tangents. `formula/chain_rule.py` supplies their steps.
 
 They draw their operands from a pool: the call's inputs, its outputs, the seeds (incoming gradients or
-tangents), and then whatever earlier stages produced.
+tangents), and then whatever earlier stages produced. They are derived from an outline of the call, without sizes.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
+from ..cache import Section
 from ..formula.call import Call, Spec, resized
-from ..formula.derivative import Key, pull_back, push_forward, replay
+from ..formula.chain_rule import Key, pull_back, push_forward, replay
 from ..formula.dtypes import compute_dtype
-from ..formula.graph import Graph, Value, compact
+from ..formula.graph import Formula, Graph, Value, compact
 from ..formula.shapes import dense_strides, strides_like
 
 Flags = tuple[bool, ...]
 
 
 class Derivative(NamedTuple):
-    stages: tuple[tuple[Call, tuple[int, ...]], ...]  # each call with its operands' places in the pool
+    calls: tuple[tuple[Call, tuple[int, ...]], ...]  # each with its operands' places in the pool
     results: tuple[int | None, ...]  # places in the pool
 
 
-class Recording(NamedTuple):
+class Saving(NamedTuple):
     saved: tuple[int, ...]  # the tensors among the inputs and outputs that the backward reads
     constant: tuple[int, ...]  # outputs that no gradient flows through
 
 
-def recording(call: Call, wanted: Flags) -> Recording:
-    if (found := call.derivatives.get(wanted)) is None:
-        seeded = tuple(spec.dtype.is_floating_point for spec in call.outputs)
-        read = {place for _, places in gradients(call, wanted, seeded, False).stages for place in places}
-        builder = _Builder(call, call.inputs)
-        reached = {result for result, _ in push_forward(call.formula, builder.values, builder.seeds(wanted))}
-        found = call.derivatives[wanted] = Recording(
-            tuple(place for place in sorted(read) if place < len(call.inputs) + len(call.outputs)),
-            tuple(index for index, is_float in enumerate(seeded) if not is_float or index not in reached),
-        )
-    return found  # type: ignore[no-any-return]
+class _Tensor(NamedTuple):
+    """What a derivation needs of a spec. Places are those of the first equal ones."""
+
+    dtype: torch.dtype
+    parts: range
+    same_spec: int
+    same_elements: int | None  # its shape and windows, if the call reaches each element exactly once
+
+
+class _Outline(NamedTuple):
+    formula: Formula
+    kernel: str
+    saves_outputs: bool
+    inputs: tuple[_Tensor, ...]
+    outputs: tuple[_Tensor, ...]
+
+
+class _Stage(NamedTuple):
+    formula: Formula
+    kernel: Any
+    operands: tuple[int, ...]
+    like: tuple[int | None, ...]  # for each output, the place of a tensor with its spec; None for a softmax's row sums
+
+
+class _Derived(NamedTuple):
+    stages: tuple[_Stage, ...]
+    results: tuple[int | None, ...]
+
+
+_savings: Section[Saving] = Section(1)
+_derivatives: Section[Derivative] = Section(2)
+_by_outline: Section[Any] = Section(16)
+
+
+def saving(call: Call, wanted: Flags) -> Saving:
+    return _savings.get((call, wanted)) or _savings.put((call, wanted), _derived(_saving, call, wanted))
 
 
 def gradients(call: Call, wanted: Flags, seeded: Flags, final: bool) -> Derivative:
     """The gradients of the wanted inputs, given those of the seeded outputs. `final` ones have no derivative."""
-    key = (wanted, seeded, final and call.kernel == "softmax")
-    if (found := call.derivatives.get(key)) is None:
-        found = call.derivatives[key] = _gradients(call, *key)
-    return found  # type: ignore[no-any-return]
+    key = (call, wanted, seeded, final and call.kernel == "softmax")
+    return _derivatives.get(key) or _derivatives.put(key, _sized(_derived(_gradients, *key), call, call.outputs))
 
 
 def tangents(call: Call, seeded: Flags) -> Derivative:
     """The tangents of the floating outputs, given those of the seeded inputs."""
-    builder = _Builder(call, call.inputs)
-    found = push_forward(call.formula, builder.values, builder.seeds(seeded))
+    key = (call, seeded)
+    return _derivatives.get(key) or _derivatives.put(key, _sized(_derived(_tangents, *key), call, call.inputs))
+
+
+def _derived(derive: Callable[..., Any], call: Call, *flags: Any) -> Any:
+    specs = call.inputs + call.outputs
+    elements = [(spec.shape, spec.windows) for spec in specs]
+    tensors = tuple(
+        _Tensor(spec.dtype, spec.parts, specs.index(spec), elements.index(own) if _each_once(spec, call) else None)
+        for spec, own in zip(specs, elements, strict=True)
+    )
+    count = len(call.inputs)
+    outline = _Outline(call.formula, call.kernel, call.saves_outputs, tensors[:count], tensors[count:])
+    key = (derive, outline, *flags)
+    return _by_outline.get(key) or _by_outline.put(key, derive(outline, *flags))
+
+
+def _each_once(spec: Spec, call: Call) -> bool:
+    return spec.is_covered(call.shape) and len(spec.parts) * math.prod(call.shape) == math.prod(spec.shape)
+
+
+def _sized(derived: _Derived, call: Call, seeds: Sequence[Spec]) -> Derivative:
+    def output(like: int | None) -> Spec:
+        if like is None:
+            shape = resized(call.shape, call.dim, 1)
+            return Spec(shape, dense_strides(shape), compute_dtype(call.outputs[0].dtype))
+        return pool[like]._replace(strides=strides_like(pool[like].shape, pool[like].strides))
+
+    pool, calls = [*call.inputs, *call.outputs, *seeds], []
+    for formula, kernel, operands, like in derived.stages:
+        inputs, outputs = tuple(pool[place] for place in operands), tuple(map(output, like))
+        calls.append((Call(formula, call.shape, inputs, outputs, call.device, call.dim, kernel), operands))
+        pool += outputs
+    return Derivative(tuple(calls), derived.results)
+
+
+def _saving(call: _Outline, wanted: Flags) -> Saving:
+    seeded = tuple(output.dtype.is_floating_point for output in call.outputs)
+    read = {place for stage in _gradients(call, wanted, seeded, False).stages for place in stage.operands}
+    stages = _Stages(call, call.inputs)
+    reached = {result for result, _ in push_forward(call.formula, stages.values, stages.seeds(wanted))}
+    return Saving(
+        tuple(place for place in sorted(read) if place < stages.first_seed),
+        tuple(index for index, is_float in enumerate(seeded) if not is_float or index not in reached),
+    )
+
+
+def _tangents(call: _Outline, seeded: Flags) -> _Derived:
+    stages = _Stages(call, call.inputs)
+    found = push_forward(call.formula, stages.values, stages.seeds(seeded))
     if call.kernel == "softmax" and found:
-        found = {(0, 0): builder.through_softmax(found[0, 0])}
-    specs = {index: spec for index, spec in enumerate(call.outputs) if spec.dtype.is_floating_point}
-    places = builder.add_stage(found, specs)
-    return Derivative(tuple(builder.stages), tuple(map(places.get, range(len(call.outputs)))))
+        found = {(0, 0): stages.through_softmax(found[0, 0])}
+    floating = [index for index, output in enumerate(call.outputs) if output.dtype.is_floating_point]
+    results = [stages.parts(found, index, call.outputs[index]) for index in floating]
+    places = dict(zip(floating, stages.add(results, [len(call.inputs) + index for index in floating]), strict=True))
+    return _Derived(tuple(stages.stages), tuple(map(places.get, range(len(call.outputs)))))
 
 
-def _gradients(call: Call, wanted: Flags, seeded: Flags, fused_softmax: bool) -> Derivative:
-    builder = _Builder(call, call.outputs)
-    seeds = builder.seeds(seeded)
+def _gradients(call: _Outline, wanted: Flags, seeded: Flags, fused_softmax: bool) -> _Derived:
+    stages = _Stages(call, call.outputs)
+    seeds = stages.seeds(seeded)
     fused_softmax = fused_softmax and not any(wanted[1:])
     if call.kernel == "softmax" and seeds and not fused_softmax:
-        seeds = {(0, 0): builder.through_softmax(seeds[0, 0])}
-    found = pull_back(call.formula, builder.values, seeds)
-    specs = {index: call.inputs[index] for index, _ in sorted(found) if wanted[index]}
-    if fused_softmax and specs:
-        places = {0: builder.add_softmax_backward(found[0, 0])}
-    else:
-        places = {i: place for i in specs if (place := builder.unchanged_seed(found.get((i, 0)), specs[i])) is not None}
-        places |= builder.add_stage(found, {index: spec for index, spec in specs.items() if index not in places})
-    return Derivative(tuple(builder.stages), tuple(map(places.get, range(len(call.inputs)))))
+        seeds = {(0, 0): stages.through_softmax(seeds[0, 0])}
+    found = pull_back(call.formula, stages.values, seeds)
+    reached = {index: stages.parts(found, index, call.inputs[index]) for index, _ in sorted(found) if wanted[index]}
+    places = {0: stages.add_softmax_backward(reached.pop(0)[0])} if fused_softmax and reached else {}
+    alike: dict[Any, list[int]] = {}  # equal gradients are written once
+    for index, parts in reached.items():
+        if (place := stages.unchanged_seed(parts, call.inputs[index])) is not None:
+            places[index] = place
+        else:
+            alike.setdefault((call.inputs[index], *(value.index for value in parts)), []).append(index)
+    firsts = [indices[0] for indices in alike.values()]
+    written = stages.add([reached[index] for index in firsts], firsts)
+    places |= {index: place for indices, place in zip(alike.values(), written, strict=True) for index in indices}
+    return _Derived(tuple(stages.stages), tuple(map(places.get, range(len(call.inputs)))))
 
 
-class _Builder:
-    def __init__(self, call: Call, seed_specs: Sequence[Spec]) -> None:
-        self.call, self.graph = call, Graph()
-        self.pool = [*call.inputs, *call.outputs, *seed_specs]
+class _Stages:
+    """A derivative under construction, over a graph that starts with the call's own formula."""
+
+    def __init__(self, call: _Outline, seeds: Sequence[_Tensor]) -> None:
+        self.graph, self.given = Graph(), [*call.inputs, *call.outputs, *seeds]
         self.first_seed = len(call.inputs) + len(call.outputs)
-        self.stages: list[tuple[Call, tuple[int, ...]]] = []
+        self.stages: list[_Stage] = []
         self.results = self._read(len(call.inputs), (True,) * len(call.outputs))
         self.values = replay(self.graph, call.formula, self.results if call.saves_outputs else {})
 
@@ -88,48 +170,44 @@ class _Builder:
 
     def _read(self, first: int, present: Flags) -> dict[Key, Value]:
         return {
-            (index, block): self.graph.input(first + index, spec.dtype, block)
-            for index, spec in enumerate(self.pool[first : first + len(present)])
+            (index, part): self.graph.input(first + index, tensor.dtype, part)
+            for index, tensor in enumerate(self.given[first : first + len(present)])
             if present[index]
-            for block in range(spec.blocks)
+            for part in tensor.parts
         }
 
-    def unchanged_seed(self, value: Value | None, spec: Spec) -> int | None:
-        """The place of the incoming gradient, if it is the wanted one as it stands."""
-        step = value.to(spec.dtype).step if value and spec.blocks == 1 else None
-        if step is None or step.op != "input" or spec.shape != self.call.shape:
-            return None
-        return step.detail[0] if self.pool[step.detail[0]].shape == spec.shape else None
-
-    def add_stage(self, values: Mapping[Key, Value], specs: Mapping[int, Spec]) -> dict[int, int]:
-        """One call for all of these tensors, with zeros in blocks that have no value. Returns their places."""
-        if not specs:
-            return {}
-        results = [
-            {
-                block: values.get((index, block)) or self.graph.constant(0, compute_dtype(spec.dtype))
-                for block in range(spec.blocks)
-            }
-            for index, spec in specs.items()
+    def parts(self, found: Mapping[Key, Value], index: int, tensor: _Tensor) -> list[Value]:
+        """A value for each window of a tensor, with zeros where none was found."""
+        return [
+            found.get((index, part)) or self.graph.constant(0, compute_dtype(tensor.dtype)) for part in tensor.parts
         ]
-        return dict(zip(specs, self._add_call(results, list(specs.values()), "map"), strict=True))
+
+    def unchanged_seed(self, parts: Sequence[Value], tensor: _Tensor) -> int | None:
+        """The place of the incoming gradient, if it is the wanted one as it stands."""
+        steps = [value.to(tensor.dtype).step for value in parts]
+        if any(step.op != "input" or step.detail != (steps[0].detail[0], part) for part, step in enumerate(steps)):
+            return None
+        place: int = steps[0].detail[0]
+        return (
+            place
+            if tensor.same_elements is not None and self.given[place].same_elements == tensor.same_elements
+            else None
+        )
 
     def through_softmax(self, seed: Value) -> Value:
         """Softmax's Jacobian is symmetric, so this serves gradients and tangents."""
         y, seed = self.results[0, 0].widen(), seed.widen()
-        shape = resized(self.call.shape, self.call.dim, 1)
-        (place,) = self._add_call([{0: y * seed}], [Spec(shape, dense_strides(shape), y.dtype)], "map")
+        (place,) = self.add([[y * seed]], [None])
         return y * (seed - self.graph.input(place, y.dtype))
 
     def add_softmax_backward(self, gradient: Value) -> int:
         y = self.results[0, 0].widen()
-        return self._add_call([{0: y}, {0: gradient.to(y.dtype)}], self.call.inputs[:1], "softmax_backward")[0]
+        return self.add([[y], [gradient.to(y.dtype)]], [0], "softmax_backward")[0]
 
-    def _add_call(self, results: Sequence[Mapping[int, Value]], specs: Sequence[Spec], kernel: Any) -> range:
-        formula, places = compact(self.graph.finish(results))
-        inputs = tuple(self.pool[place] for place in places)
-        outputs = tuple(spec._replace(strides=strides_like(spec.shape, spec.strides)) for spec in specs)
-        call = self.call
-        self.stages.append((Call(formula, call.shape, inputs, outputs, call.device, call.dim, kernel), places))
-        self.pool += outputs
-        return range(len(self.pool) - len(outputs), len(self.pool))
+    def add(self, results: Sequence[Sequence[Value]], like: Sequence[int | None], kernel: str = "map") -> range:
+        """One call for all of these tensors. Returns their places."""
+        first = len(self.given) + sum(len(stage.like) for stage in self.stages)
+        if results:
+            formula, operands = compact(self.graph.finish(results))
+            self.stages.append(_Stage(formula, kernel, operands, tuple(like)))
+        return range(first, first + len(like))

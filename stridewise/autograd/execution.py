@@ -1,7 +1,6 @@
 """Bind a call to a backend for one signature of operands, and remember the binding."""
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +9,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..backends import resolve
+from ..cache import Section
 from ..formula.call import Call, Operand, Spec
 from ..formula.eager import evaluate, evaluate_into
 from ..kernels.plan import Memory
 from ..kernels.runner import Writer, kernel_writer, memory_of
-
-CACHE_SIZE = 1024
-_cache: dict[Hashable, Any] = {}
-_cache_lock = threading.Lock()
-cached = _cache.get
 
 
 class Runner(NamedTuple):
@@ -27,16 +22,8 @@ class Runner(NamedTuple):
     run: Callable[[tuple[Operand, ...]], tuple[Tensor, ...]]
 
 
-def remember(key: Hashable, value: Any) -> None:
-    with _cache_lock:
-        if len(_cache) >= CACHE_SIZE:
-            del _cache[next(iter(_cache))]
-        _cache[key] = value
-
-
-def forget_all() -> None:
-    with _cache_lock:
-        _cache.clear()
+_runners: Section[Runner] = Section(16)
+known_runner = _runners.get
 
 
 def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -59,12 +46,21 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
     return parts
 
 
-def bind(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
+def runner_for(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
+    layout = signature(operands)
+    if layout is None:
+        return _bind(call, operands, backend)
+    return known_runner((call, backend, layout)) or _runners.put(
+        (call, backend, layout), _bind(call, operands, backend)
+    )
+
+
+def _bind(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
     """A runner that returns fresh outputs."""
     if resolve(backend, call.device)[0] == "eager":
         return Runner(call, backend, partial(evaluate, call))
     write = kernel_writer(call, operands, [Memory(spec.strides) for spec in call.outputs])
-    allocators = [_allocator(spec, operands, call.device) for spec in call.outputs]
+    allocators = [_allocator(spec, call, operands) for spec in call.outputs]
     first = allocators[0]
 
     def run_one(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
@@ -87,9 +83,11 @@ def bind_into(call: Call, operands: Sequence[Operand], target: Tensor, backend: 
     return kernel_writer(call, operands, [memory_of(target, call.device)])
 
 
-def _allocator(spec: Spec, operands: Sequence[Operand], device: torch.device) -> Callable[[Any], Tensor]:
-    empty_like, empty_strided = torch.empty_like, torch.empty_strided
+def _allocator(spec: Spec, call: Call, operands: Sequence[Operand]) -> Callable[[Any], Tensor]:
+    empty_like, empty_strided, device = torch.empty_like, torch.empty_strided, call.device
+    if not spec.is_covered(call.shape):
+        return lambda _: empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device).zero_()
     for index, x in enumerate(operands):
-        if isinstance(x, Tensor) and x.device == device and Spec.of(x, spec.blocks) == spec:
+        if isinstance(x, Tensor) and x.device == device and Spec.of(x, spec.windows) == spec:
             return lambda operands: empty_like(operands[index])  # the cheaper of the two
     return lambda _: empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)

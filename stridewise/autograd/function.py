@@ -17,8 +17,8 @@ from ..formula.eager import evaluate
 from ..kernels.runner import Writer
 from ..torch_internals import any_requires_grad
 from .batching import batched
-from .derivatives import Derivative, gradients, recording, tangents
-from .execution import Runner, bind, cached, remember, signature
+from .derivatives import Derivative, gradients, saving, tangents
+from .execution import Runner, known_runner, runner_for, signature
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ def apply(call: Call, operands: Sequence[Operand], backend: str) -> Sequence[Ten
     """Run a call on any operands, recorded for whichever kinds of differentiation are active."""
     operands = tuple(operands)
     layout = None if internals.is_intercepted() else signature(operands)
-    runner = layout is not None and cached((call, backend, layout))
+    runner = layout is not None and known_runner((call, backend, layout))
     if not runner:
         operands = tuple(_conforming(call, operands))
         if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
             return evaluate(call, operands, traced=True)
         if internals.is_transformed():
             return _Transformable.apply(*operands, _Job(call, backend))  # type: ignore[no-any-return]
-        runner = _runner(call, operands, backend)
+        runner = runner_for(call, operands, backend)
     return run_recorded(runner, operands)
 
 
@@ -68,19 +68,9 @@ def _conforming(call: Call, operands: Sequence[Operand]) -> list[Operand]:
     return conforming
 
 
-def _runner(call: Call, operands: tuple[Operand, ...], backend: str) -> Runner:
-    layout = signature(operands)
-    runner: Runner | None = cached((call, backend, layout))
-    if runner is None:
-        runner = bind(call, operands, backend)
-        if layout is not None:
-            remember((call, backend, layout), runner)
-    return runner
-
-
 def _save(ctx: Any, call: Call, backend: str, pool: tuple[Any, ...]) -> tuple[int, ...]:
     """Keep what the backward reads of the inputs and outputs. Returns the outputs that are constant."""
-    saved, constant = recording(call, ctx.needs_input_grad[:-1])
+    saved, constant = saving(call, ctx.needs_input_grad[:-1])
     numbers = {}
     tensors = []
     for place in saved:
@@ -108,7 +98,7 @@ def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
 
 
 def _evaluate(derivative: Derivative, pool: list[Any], backend: str) -> list[Tensor | None]:
-    for call, places in derivative.stages:
+    for call, places in derivative.calls:
         pool += apply(call, [pool[place] for place in places], backend)
     return [None if place is None else pool[place] for place in derivative.results]
 
@@ -148,7 +138,7 @@ class _Transformable(Function):
     def forward(*args: Any) -> tuple[Tensor, ...]:
         operands, job = args[:-1], args[-1]
         operands = tuple(_conforming(job.call, operands))
-        return _runner(job.call, operands, job.backend).run(operands)
+        return runner_for(job.call, operands, job.backend).run(operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

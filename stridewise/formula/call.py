@@ -1,7 +1,8 @@
 """A formula mapped over a shape: the unit that is run, planned and differentiated."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from .dtypes import number_dtype
 from .graph import Formula, Number
-from .shapes import Shape, broadcast_shape, result_strides
+from .shapes import Shape
+from .windows import Window
 
 Operand = Tensor | Number
+CPU = torch.device("cpu")
 
 
 class Spec(NamedTuple):
@@ -20,32 +23,41 @@ class Spec(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: torch.dtype
-    blocks: int = 1  # equal parts along the call's `dim`, which the formula sees as separate values
+    # The parts that the formula sees as separate values. They never overlap. With none, the whole tensor is broadcast.
+    windows: tuple[Window, ...] = ()
 
     @classmethod
-    def of(cls, operand: Operand, blocks: int = 1) -> "Spec":
+    def of(cls, operand: Operand, windows: tuple[Window, ...] = ()) -> "Spec":
         if isinstance(operand, Tensor):
-            return cls(tuple(operand.shape), operand.stride(), operand.dtype, blocks)
+            return cls(tuple(operand.shape), operand.stride(), operand.dtype, windows)
         return cls((), (), number_dtype(operand))
 
-    def block_shape(self, dim: int) -> Shape:
-        return self.shape if self.blocks == 1 else resized(self.shape, dim, self.shape[dim] // self.blocks)
+    @property
+    def parts(self) -> range:
+        return range(len(self.windows) or 1)
+
+    def window(self, part: int, shape: Shape) -> Window:
+        return self.windows[part] if self.windows else Window.broadcasting(self.shape, shape)
+
+    def is_covered(self, shape: Shape) -> bool:
+        """Whether a call of this shape reaches every element."""
+        reached = sum(math.prod(window.sizes(shape)) for window in self.windows)
+        return not self.windows or (0 not in shape and reached == math.prod(self.shape))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Call:
-    """Inputs broadcast to `shape`. An output smaller than `shape` is summed over what it lacks."""
+    """An output is summed over the dimensions of `shape` along which it is broadcast, and is 0 outside its windows."""
 
     formula: Formula
     shape: Shape
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     device: torch.device
-    dim: int = -1  # of the blocks or the softmax, counted from the end
+    dim: int = -1  # of the softmax, counted from the end
     # "softmax" normalizes the formula's result. "softmax_backward" takes two, y and g, to y * (g - sum(y * g)).
     kernel: Literal["map", "softmax", "softmax_backward"] = "map"
     saves_outputs: bool = False  # the backward reads activations from the outputs instead of recomputing them
-    derivatives: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 def resized(shape: Shape, dim: int, size: int) -> Shape:
@@ -55,36 +67,14 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
 
 
 def common_device(operands: Sequence[Any]) -> torch.device:
-    """The device of a call. A 0-dim CPU tensor goes with any device."""
+    """The device of a call on anything that has a device and a shape. A 0-dim CPU tensor goes with any device."""
     device = None
     for operand in operands:
-        if isinstance(operand, Tensor) and not (operand.is_cpu and operand.dim() == 0):
+        if hasattr(operand, "device") and (operand.device.type != "cpu" or len(operand.shape)):
             if device is not None and operand.device != device:
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, but found at least two devices, "
                     f"{device} and {operand.device}!"
                 )
             device = operand.device
-    return torch.device("cpu") if device is None else device
-
-
-def map_call(
-    formula: Formula,
-    operands: Sequence[Operand],
-    blocks: Sequence[int] | None = None,
-    dim: int = -1,
-    saves_outputs: bool = False,
-) -> Call:
-    """Map a formula over its operands' broadcast shape, into outputs laid out as PyTorch would."""
-    inputs = tuple(map(Spec.of, operands, blocks or [1] * len(operands)))
-    layouts = [(spec.block_shape(dim), spec.strides) for spec in inputs]
-    shape = broadcast_shape([own_shape for own_shape, _ in layouts])
-    outputs = []
-    for result in formula.results:
-        dtype, count = formula.steps[result[0][1]].dtype, len(result)
-        if count == 1:
-            outputs.append(Spec(shape, result_strides(shape, layouts), dtype))
-        else:
-            whole = resized(shape, dim, shape[dim] * count)
-            outputs.append(Spec(whole, result_strides(whole, [spec[:2] for spec in inputs]), dtype, count))
-    return Call(formula, shape, inputs, tuple(outputs), common_device(operands), dim, saves_outputs=saves_outputs)
+    return CPU if device is None else device

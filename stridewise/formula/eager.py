@@ -1,42 +1,40 @@
 """A call evaluated with torch operations."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..torch_internals import view_base
-from .call import Call, Operand, Spec, common_device
+from .call import Call, Operand, Spec
 from .dtypes import number_dtype
 from .graph import Formula, Number
 from .primitives import PRIMITIVES
+from .shapes import Shape
+from .windows import Window
 
 
 def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> tuple[Tensor, ...]:
-    """Fresh outputs. `traced` keeps to operations that work on tensors without data."""
+    """Fresh outputs. `traced` keeps to differentiable operations that work on tensors without data."""
     outputs: list[Tensor] = []
-    for spec, blocks in zip(call.outputs, _results(call, operands, traced), strict=True):
-        parts = list(blocks.values())
-        output = parts[0] if spec.blocks == 1 else torch.cat(parts, call.dim)
+    for spec, parts in zip(call.outputs, _results(call, operands, traced), strict=True):
         if traced:
+            output = _scattered(parts, call, spec) if spec.windows else parts[0]
             output = output.clone() if _aliases(output, [*operands, *outputs]) else output
-        elif output.stride() != spec.strides or _aliases(output, [*operands, *outputs]):
-            output = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=call.device).copy_(output)
+        elif spec.windows or parts[0].stride() != spec.strides or _aliases(parts[0], [*operands, *outputs]):
+            output = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=call.device)
+            _write(output if spec.is_covered(call.shape) else output.zero_(), parts, call, spec)
+        else:
+            output = parts[0]
         outputs.append(output)
     return tuple(outputs)
 
 
 def evaluate_into(call: Call, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
-    for spec, output, blocks in zip(call.outputs, outputs, _results(call, operands, False), strict=True):
-        for block, value in blocks.items():
-            # `data` has a version counter of its own, so the caller counts the write as for a kernel.
-            _block(output.data, spec, call.dim, block).copy_(value)
-
-
-def evaluate_formula(formula: Formula, operands: Sequence[Operand]) -> list[Tensor]:
-    """A formula without blocks or sums, reading no sizes, so that symbolic ones stay symbolic."""
-    values = _result_steps(formula, lambda place, block: operands[place], common_device(operands), True)
-    return [values[step] for ((_, step),) in formula.results]
+    for spec, output, parts in zip(call.outputs, outputs, _results(call, operands, False), strict=True):
+        # `data` has a version counter of its own, so the caller counts the write as for a kernel.
+        _write(output.data, parts, call, spec)
 
 
 def _aliases(output: Tensor, others: Sequence[Operand]) -> bool:
@@ -47,36 +45,62 @@ def _host_tensor(number: Number) -> Tensor:
     return torch.full((), number, dtype=number_dtype(number), device="cpu")
 
 
-def _block(tensor: Tensor, spec: Spec, dim: int, block: int) -> Tensor:
-    if spec.blocks == 1:
-        return tensor
-    size = spec.shape[dim] // spec.blocks
-    return tensor.narrow(dim, block * size, size)
+def _sizes(window: Window, shape: Shape) -> Shape:
+    return shape if 0 in shape else window.sizes(shape)
 
 
-def _results(call: Call, operands: Sequence[Operand], traced: bool) -> list[dict[int, Tensor]]:
-    def read(place: int, block: int) -> Operand:
-        operand = operands[place]
-        return _block(operand, call.inputs[place], call.dim, block) if isinstance(operand, Tensor) else operand
+def _through(window: Window, tensor: Tensor, shape: Shape) -> Tensor:
+    """A window as a view. Not `as_strided`, which needs the tensor to have memory."""
+    if 0 in shape:
+        return tensor.reshape(-1)[:0].reshape(shape)
+    reach = [1] * tensor.dim()
+    for size, (dim, step) in zip(shape, window.moves, strict=True):
+        reach[dim] += (size - 1) * step
+    for dim, start in enumerate(window.start):
+        tensor = tensor.narrow(dim, start, reach[dim])
+    for size, (dim, step) in zip(shape, window.moves, strict=True):
+        if step:  # peel this dimension of the call off, and put it last
+            reach[dim] -= (size - 1) * step
+            tensor = tensor.unfold(dim, reach[dim], step).transpose(dim, -1)
+    return tensor.view(window.sizes(shape))
+
+
+def _write(output: Tensor, parts: Sequence[Tensor], call: Call, spec: Spec) -> None:
+    for part, value in enumerate(parts):
+        (_through(spec.windows[part], output, call.shape) if spec.windows else output).copy_(value)
+
+
+def _scattered(parts: Sequence[Tensor], call: Call, spec: Spec) -> Tensor:
+    count = math.prod(spec.shape)
+    indices = torch.arange(count, device=call.device).view(spec.shape)
+    places = torch.cat([_through(window, indices, call.shape).reshape(-1) for window in spec.windows])
+    values = torch.cat([part.reshape(-1) for part in parts])
+    return values.new_zeros(count).index_copy(0, places, values).view(spec.shape)
+
+
+def _results(call: Call, operands: Sequence[Operand], traced: bool) -> list[list[Tensor]]:
+    def read(place: int, part: int) -> Operand:
+        operand, windows = operands[place], call.inputs[place].windows
+        return _through(windows[part], operand, call.shape) if isinstance(operand, Tensor) and windows else operand
 
     values = _result_steps(call.formula, read, call.device, traced)
     if call.kernel == "softmax":
         (logits,) = values.values()
-        return [{0: logits.softmax(call.dim).to(call.outputs[0].dtype)}]
+        return [[logits.softmax(call.dim).to(call.outputs[0].dtype)]]
     if call.kernel == "softmax_backward":
-        y, g = (values[blocks[0][1]] for blocks in call.formula.results)
-        return [{0: (y * (g - (y * g).sum(call.dim, keepdim=True))).to(call.outputs[0].dtype)}]
+        y, g = (values[step] for (step,) in call.formula.results)
+        return [[(y * (g - (y * g).sum(call.dim, keepdim=True))).to(call.outputs[0].dtype)]]
     return [
-        {block: _fit(values[step], call, spec) for block, step in blocks}
-        for spec, blocks in zip(call.outputs, call.formula.results, strict=True)
+        [_fit(values[step], call, spec, part) for part, step in enumerate(steps)]
+        for spec, steps in zip(call.outputs, call.formula.results, strict=True)
     ]
 
 
-def _fit(value: Tensor, call: Call, spec: Spec) -> Tensor:
+def _fit(value: Tensor, call: Call, spec: Spec, part: int) -> Tensor:
     value = value.to(call.device)
     if value.shape != call.shape:
         value = value.expand(call.shape)
-    if (shape := spec.block_shape(call.dim)) != call.shape:
+    if (shape := _sizes(spec.windows[part], call.shape) if spec.windows else spec.shape) != call.shape:
         value = value.sum_to_size(shape)
     return value.to(spec.dtype)
 
@@ -86,7 +110,7 @@ def _result_steps(
 ) -> dict[int, Tensor]:
     steps = formula.steps
     last_use = {arg: index for index, step in enumerate(steps) for arg in step.args}
-    last_use |= {step: len(steps) for blocks in formula.results for _, step in blocks}
+    last_use |= {step: len(steps) for result in formula.results for step in result}
     values: dict[int, Tensor] = {}
     for index, step in enumerate(steps):
         args = [values[arg] for arg in step.args]

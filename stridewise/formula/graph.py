@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ class Step(NamedTuple):
     op: str  # "input", "constant", "cast" or a primitive's name
     args: tuple[int, ...]  # earlier steps
     dtype: torch.dtype
-    detail: Any = None  # (operand, block) of an input; the repr of a constant, which keeps -0.0 apart
+    detail: Any = None  # (operand, window) of an input; the repr of a constant, which keeps -0.0 apart
 
     @property
     def number(self) -> Number:
@@ -27,15 +27,15 @@ class Step(NamedTuple):
 
 class Formula(NamedTuple):
     steps: tuple[Step, ...]
-    results: tuple[tuple[tuple[int, int], ...], ...]  # for each output tensor, its (block, step) pairs
+    results: tuple[tuple[int, ...], ...]  # for each output tensor, the step of each of its windows
 
     @property
     def inputs(self) -> list[tuple[int, int]]:
-        """The (operand, block) pairs that it reads."""
+        """The (operand, window) pairs that it reads."""
         return [step.detail for step in self.steps if step.op == "input"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """A step under construction. Its operators expect operands of one dtype, or numbers."""
 
@@ -48,13 +48,13 @@ class Value:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.step.dtype
+        return self.graph.steps[self.index].dtype
 
     def apply(self, op: str, *others: Value | Number) -> Value:
         return self.graph.apply(op, self, *others)
 
     def to(self, dtype: torch.dtype) -> Value:
-        step = self.step
+        step = self.graph.steps[self.index]
         if dtype == step.dtype:
             return self
         if step.op == "constant" and dtype in (torch.float32, torch.float64) and step.dtype != torch.float32:
@@ -126,41 +126,47 @@ class Graph:
         self._indices: dict[Step, int] = {}
 
     def add(self, step: Step) -> Value:
-        index = self._indices.setdefault(step, len(self.steps))
-        if index == len(self.steps):
+        index = self._indices.setdefault(step, count := len(self.steps))
+        if index == count:
             self.steps.append(step)
         return Value(self, index)
 
-    def input(self, operand: int, dtype: torch.dtype, block: int = 0) -> Value:
-        return self.add(Step("input", (), dtype, (operand, block)))
+    def input(self, operand: int, dtype: torch.dtype, window: int = 0) -> Value:
+        return self.add(Step("input", (), dtype, (operand, window)))
 
     def constant(self, number: Number, dtype: torch.dtype) -> Value:
         return self.add(Step("constant", (), dtype, repr(float(number) if dtype.is_floating_point else int(number))))
 
     def apply(self, op: str, *args: Value | Number) -> Value:
-        dtype = next(arg.dtype for arg in (args[1:] if op in ("where", "gate") else args) if isinstance(arg, Value))
-        indices = tuple((arg if isinstance(arg, Value) else self.constant(arg, dtype)).index for arg in args)
+        for arg in args[1:] if op in ("where", "gate") else args:
+            if type(arg) is Value:
+                dtype = self.steps[arg.index].dtype
+                break
+        indices = tuple([(arg if isinstance(arg, Value) else self.constant(arg, dtype)).index for arg in args])
         return self.add(Step(op, indices, torch.bool if op in PREDICATES else dtype))
 
-    def finish(self, results: Sequence[Mapping[int, Value]]) -> Formula:
-        """The formula of these results, each a value by block, without the steps that they do not need."""
-        live = {value.index for blocks in results for value in blocks.values()}
-        for index in range(max(live, default=-1), -1, -1):
-            if index in live:
-                live.update(self.steps[index].args)
-        renumbered = {old: new for new, old in enumerate(sorted(live))}
-        kept = (self.steps[old] for old in renumbered)
-        return Formula(
-            tuple(step._replace(args=tuple(renumbered[arg] for arg in step.args)) for step in kept),
-            tuple(tuple((block, renumbered[value.index]) for block, value in blocks.items()) for blocks in results),
-        )
+    def finish(self, results: Sequence[Sequence[Value]]) -> Formula:
+        """The formula of these results, without the steps that they do not need."""
+        return _pruned(self.steps, [[value.index for value in values] for values in results])
+
+
+def _pruned(steps: Sequence[Step], results: Sequence[Sequence[int]]) -> Formula:
+    live = {index for indices in results for index in indices}
+    for index in range(max(live, default=-1), -1, -1):
+        if index in live:
+            live.update(steps[index].args)
+    renumbered = {old: new for new, old in enumerate(sorted(live))}
+    kept = tuple(steps[old] for old in renumbered)
+    if len(kept) < len(steps):
+        kept = tuple(Step(op, tuple([renumbered[arg] for arg in args]), *rest) for op, args, *rest in kept)
+    return Formula(kept, tuple(tuple(renumbered[index] for index in indices) for indices in results))
 
 
 def subset(formula: Formula, results: Sequence[int]) -> Formula:
     """The formula of some of its results."""
-    graph = Graph()
-    graph.steps = list(formula.steps)
-    return graph.finish([{block: Value(graph, step) for block, step in formula.results[index]} for index in results])
+    if len(results) == len(formula.results):
+        return formula
+    return _pruned(formula.steps, [formula.results[index] for index in results])
 
 
 def compact(formula: Formula) -> tuple[Formula, tuple[int, ...]]:

@@ -29,6 +29,8 @@ def operand(dtype: torch.dtype, number: Number) -> Number:
 
 def stored(dtype: torch.dtype, number: Number) -> Number:
     """A number that must fit the dtype itself."""
+    if 0 <= number < 128:
+        return number
     if dtype.is_floating_point:
         fits = not torch.finfo(dtype).max < abs(number) < math.inf
     elif dtype in INTEGERS:
@@ -55,7 +57,7 @@ def subtracted(dtype: torch.dtype, alpha: Number) -> Number:
 
 def exponent(dtype: torch.dtype, number: Number) -> Number:
     if dtype.is_floating_point:
-        return operand(dtype, number)
+        return float(number)  # so that integers and floats share a kernel
     if number < 0:
         raise RuntimeError(f"Integers to negative integer powers are not allowed: the exponent is {number}")
     return stored(dtype, number)

@@ -1,48 +1,27 @@
-"""PyTorch's elementwise operations on typed terms: promote, check, then emit primitives."""
+"""PyTorch's elementwise operations on typed values: promote, check, then emit primitives."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from . import conventions, numbers
-from .dtypes import DIMENSIONED, HALVES, NUMBER, Kind, compute_dtype, floating, kind_of, promote
-from .graph import PREDICATES, Graph, Number, Value
+from .dtypes import DIMENSIONED, HALVES, NUMBER, Kind, compute_dtype, floating, promote
+from .graph import PREDICATES, Value
 from .primitives import HALF_VARIANTS
 
 
-class Term(NamedTuple):
+class TypedValue(NamedTuple):
     """A value with the dtype that PyTorch would give it. A computed half is held in fp32, unrounded."""
 
     value: Value
     dtype: torch.dtype
     priority: int
 
-    @property
-    def kind(self) -> Kind:
-        return self.dtype, self.priority
-
-    @property
-    def rounded(self) -> Value:
-        return self.value.to(self.dtype)
-
-    def to(self, dtype: torch.dtype) -> "Term":
-        return Term(self.value.to(dtype), dtype, self.priority)
-
-
-def input_terms(graph: Graph, operands: Sequence[Any]) -> list[Term]:
-    kinds = map(kind_of, operands)
-    return [Term(graph.input(index, dtype), dtype, priority) for index, (dtype, priority) in enumerate(kinds)]
-
-
-def constant_term(graph: Graph, number: Number) -> Term:
-    dtype, priority = kind_of(number)
-    return Term(graph.constant(number, dtype), dtype, priority)
-
 
 def _primitive(name: str, dtype: torch.dtype, first: Value, *rest: Value) -> Value:
-    return first.apply(HALF_VARIANTS.get(dtype, {}).get(name, name), *rest)
+    return first.graph.apply(HALF_VARIANTS[dtype].get(name, name) if dtype in HALVES else name, first, *rest)
 
 
 def _tanh_gelu(dtype: torch.dtype, x: Value) -> Value:
@@ -134,35 +113,35 @@ def result_dtype(name: str, kinds: Sequence[Kind], autocast: bool = False) -> to
     return floating(dtype) if operation.to_float else dtype
 
 
-def operate(name: str, *terms: Term, autocast: bool = False) -> Term:
-    dtype = result_dtype(name, [term.kind for term in terms], autocast)
-    priority = max(term.priority for term in terms)
-    values = [term.value for term in terms]
+def operate(name: str, dtype: torch.dtype, *operands: TypedValue) -> Value:
+    """`dtype` is the operation's `result_dtype`. A result of a half dtype is left in fp32."""
+    values = [operand.value for operand in operands]
     if dtype == torch.bool or (name in PREDICATES and dtype in HALVES):
         values = [value.to(dtype) for value in values]  # so that bf16(0.1) == 0.1, as in PyTorch
-    values = [value.to(torch.uint8 if dtype == torch.bool else compute_dtype(dtype)) for value in values]
-    if name.startswith("clamp") and dtype.is_floating_point and _stop_gradient_at_ties(terms[1:]):
+    computed = torch.uint8 if dtype == torch.bool else compute_dtype(dtype)
+    values = [value.to(computed) for value in values]
+    if name.startswith("clamp") and dtype.is_floating_point and _stop_gradient_at_ties(operands[1:]):
         values[0] = _strictly_inside(name, *values).apply("gate", values[0])
     if define := OPERATIONS[name].define:
         value = define(dtype, *values)
-    elif name == "pow" and terms[1].priority == NUMBER and dtype.is_floating_point:
+    elif name == "pow" and operands[1].priority == NUMBER and dtype.is_floating_point:
         value = _primitive("pow_number", dtype, *values)
     else:
         value = _primitive(name, dtype, *values)
     if dtype == torch.bool or name in PREDICATES:
-        return Term(value.to(torch.bool), torch.bool, priority)
-    return Term(value, dtype, priority)
+        return value.to(torch.bool)
+    return value
 
 
-def _stop_gradient_at_ties(bounds: Sequence[Term]) -> bool:
+def _stop_gradient_at_ties(bounds: Sequence[TypedValue]) -> bool:
     """Bounds that are numbers may. Beside a number, PyTorch reads a 0-dim tensor as one too."""
     priorities = [bound.priority for bound in bounds]
     return NUMBER in priorities and DIMENSIONED not in priorities and conventions.installed().clamp_splits_ties
 
 
-def select(condition: Term, chosen: Term, otherwise: Term) -> Term:
+def select(dtype: torch.dtype, condition: TypedValue, chosen: TypedValue, otherwise: TypedValue) -> Value:
     if condition.dtype != torch.bool:
         raise RuntimeError(f"where expected condition to be a boolean tensor, but got {condition.dtype}")
-    dtype = promote([chosen.kind, otherwise.kind])
-    value = condition.value.where(chosen.value.to(compute_dtype(dtype)), otherwise.value.to(compute_dtype(dtype)))
-    return Term(value, dtype, max(condition.priority, chosen.priority, otherwise.priority))
+    # A choice between two stored halves stays one, so that a NaN keeps its bits.
+    held = dtype if chosen.value.dtype == otherwise.value.dtype == dtype else compute_dtype(dtype)
+    return condition.value.where(chosen.value.to(held), otherwise.value.to(held))

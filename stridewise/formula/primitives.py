@@ -193,8 +193,3 @@ HALF_VARIANTS = {
     torch.float16: {**_EITHER_HALF, "sigmoid": "fp16_sigmoid", "tanh": "fp16_tanh"},
     torch.bfloat16: {**_EITHER_HALF, "sigmoid": "bf16_sigmoid", "tanh": "bf16_tanh"},
 }
-
-
-def needs_only_result(name: str) -> bool:
-    """Whether an operation's backward can read its output and let its input go."""
-    return name in PRIMITIVES and PRIMITIVES[name].needs_only_result

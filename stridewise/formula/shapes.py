@@ -8,7 +8,7 @@ Shape = tuple[int, ...]
 def broadcast_shape(shapes: Sequence[Sequence[int]]) -> Shape:
     result = [1] * max([0, *(len(shape) for shape in shapes)])
     for shape in shapes:
-        for dim, size in enumerate(shape, len(result) - len(shape)):
+        for dim, size in zip(range(len(result) - 1, -1, -1), shape[::-1], strict=False):
             if result[dim] == 1:
                 result[dim] = size
             elif size != 1 and size != result[dim]:

@@ -1,1 +1,1 @@
-"""`fuse`: a Python function of tensors and numbers as one formula."""
+"""From a Python call to calls of formulas: recording, lowering, and running the result."""

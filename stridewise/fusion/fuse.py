@@ -1,181 +1,195 @@
-"""Trace a function once for each signature of dtypes, and run the trace as one operator."""
+"""`fuse`: record a function on every call, and run the program of the path that it took."""
 
 import functools
+import sys
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import torch_internals as internals
-from ..formula.call import Call, common_device, map_call
-from ..formula.dtypes import kind_of
-from ..formula.eager import evaluate_formula
-from ..formula.graph import Formula, Graph, Value, compact
-from ..formula.operations import Term
-from ..formula.shapes import broadcast_shape
-from ..formula.symbols import Symbol
-from ..formula.tracing import Trace, refuse
-from ..ops.dispatch import Operator, is_symbolic, run
-from ..ops.operands import check_fallback_allowed, unsupported
-from .captured import Captured
+from ..autograd.execution import signature
+from ..backends import requested_backend
+from ..cache import Section
+from ..torch_internals import is_intercepted
+from .lowering import lower
+from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
+from .program import Outputs, Program
+from .recording import Recording, begin, current
+from .refusal import refuse
+from .stand_ins import StandIn
+from .tree import Node, replay
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MAX_TENSORS = 64
-_MAX_SIGNATURES, _TRACES_A_SIGNATURE = 256, 8
-_STATIC = (type(None), bool, str, torch.dtype, torch.device)
-
-
-class _Traced(NamedTuple):
-    trace: Trace
-    results: tuple[Value, ...]
-    reads: tuple[tuple[int, ...], ...]  # the operands of each result
-    writes: tuple[tuple[tuple[int, ...], ...], ...]  # the operands of an in-place target, and of what is written to it
-    structure: Any  # of the returned value
-    groups: dict[Any, Any]  # the operators that compute the results, by which results share a shape
+_PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
 
 
 def fuse(function: Callable[P, R]) -> Callable[P, R]:
-    """Run an elementwise function of tensors and numbers as one kernel forward and one backward.
+    """Run a function of elementwise operations and views as one kernel forward and one backward.
 
     docs/fusion.md lists what the function may contain.
 
     >>> @sw.fuse
-    ... def modulate(x, scale, shift=0.5):
-    ...     return x * (1 + scale) + shift
-    >>> modulate(torch.ones(2, 2), torch.tensor([1.0, 2.0]))
-    tensor([[2.5000, 3.5000],
-            [2.5000, 3.5000]])
+    ... def swiglu(both, scale=0.5):
+    ...     gate, up = both.chunk(2, -1)
+    ...     return torch.nn.functional.silu(gate) * up * scale
+    >>> swiglu(torch.tensor([0.0, 20.0, 3.0, 4.0]))
+    tensor([ 0., 40.])
     """
     if not callable(function):
         raise TypeError(f"fuse() takes a function, not {type(function).__name__}")
-
-    known: dict[Any, Any] = {}  # by signature: what the function had captured, and its traces
-
-    @functools.wraps(function, updated=())
-    def fused(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_dynamo_compiling():
-            return function(*args, **kwargs)
-        return _call(function, known, args, kwargs)  # type: ignore[no-any-return]
-
-    return fused
+    return Fused(function)
 
 
-def _call(function: Callable[..., Any], known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    leaves, nesting = [*args, *kwargs.values()], None
-    if any(isinstance(x, (tuple, list, dict)) for x in leaves):
-        leaves, nesting = internals.tree_flatten((args, kwargs))
-    if is_symbolic(leaves):
-        return function(*args, **kwargs)
-    kinds: list[Any] = []
-    tensors, numbers, watchable = [], [], True
-    for place, x in enumerate(leaves):
-        if isinstance(x, np.generic):
-            x = leaves[place] = x.item()
+class Fused:
+    """Like a function it binds as a method. Unlike one it pickles and copies with what it wraps."""
+
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs) if is_dynamo_compiling() else _call(function, args, kwargs)
+
+        functools.update_wrapper(self, function, updated=())
+        self._method = functools.update_wrapper(method, function, updated=())  # Dynamo needs a method to be a function
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, self._method)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self._method
+        return functools.partial(self, instance) if is_dynamo_compiling() else types.MethodType(self._method, instance)
+
+    def __reduce__(self) -> Any:
+        names = vars(self).get("__qualname__", "").split(".")
+        found = functools.reduce(
+            lambda owner, name: getattr(owner, name, None), names, sys.modules.get(self.__module__)
+        )
+        return self.__qualname__ if found is self else (fuse, (self.__wrapped__,))
+
+    def __repr__(self) -> str:
+        return f"fuse({self.__wrapped__!r})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        return _call(self.__wrapped__, args, kwargs)
+
+
+@dataclass(slots=True)
+class _Leaf:
+    """The end of a path in the tree."""
+
+    program: Program
+    grad_modes: frozenset[bool]  # of its operations, where they are not the caller's
+    bound: Callable[..., Outputs] | None  # if its inputs are ordinary
+
+
+_leaves: Section[_Leaf] = Section(8)
+_known_leaf = _leaves.get
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values = [*args, *kwargs.values()] if kwargs else [*args]
+    tensors: list[Any] = []
+    slots: dict[int, int] = {}
+    nested: dict[int, Tensor] = {}
+    places, unusual = [], False
+    for place, x in enumerate(values):
         if isinstance(x, Tensor):
-            tensors.append(x)
-            kinds.append(kind_of(x))
-        elif type(x) in (int, float):
-            numbers.append(x)
-            kinds.append(type(x))
+            if (slot := slots.setdefault(id(x), len(tensors))) == len(tensors):
+                tensors.append(x)
+            places.append((place, slot))
+        elif isinstance(x, (tuple, list, dict)):
+            nested |= {id(item): item for item in tensors_in(x)}
+        elif type(x) is complex:
+            unusual = True
+    layout = None if is_intercepted() else signature(tensors)
+    if layout is None or nested or unusual:
+        given = [*values, *nested.values()]
+        if current() or any(type(x) is StandIn for x in given):
+            return function(*args, **kwargs)  # it becomes part of the caller's kernel
+        if unsupported(given) or has_symbolic_sizes(given):
+            check_fallback_allowed("fuse", given)
+            return function(*args, **kwargs)
+
+    recording = begin(tensors, layout, nested)
+    try:
+        for place, slot in places:
+            values[place] = recording.stand_ins[slot]
+        if kwargs:
+            result = recording.call(function, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
         else:
-            kinds.append(x if isinstance(x, _STATIC) else object)
-            watchable = watchable and isinstance(x, _STATIC)
-    symbolic_sizes = not watchable and any(isinstance(x, (torch.SymInt, torch.SymFloat)) for x in leaves)
-    if not tensors or unsupported(leaves) or symbolic_sizes:
-        check_fallback_allowed("fuse", leaves)
-        return function(*args, **kwargs)
-
-    def call_on(stand_ins: list[Any]) -> Any:
-        if nesting is None:
-            return function(*stand_ins[: len(args)], **dict(zip(kwargs, stand_ins[len(args) :], strict=True)))
-        new_args, new_kwargs = internals.tree_unflatten(stand_ins, nesting)
-        return function(*new_args, **new_kwargs)
-
-    device = common_device(tensors)
-    autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    key = (tuple(kinds), tuple(kwargs), repr(nesting), device, autocast, torch.get_default_dtype())
-    captured, traces = known.get(key, (None, ()))
-    usable = traces if watchable and captured is not None and not captured.changed() else ()
-    for traced in usable:
-        if (passed := traced.trace.replay(numbers)) is not None:
-            return _run(traced, (*tensors, *passed))
-    traced = _trace(call_on, leaves, Trace(len(tensors), device, lifts_constants=bool(traces)))
-    if len(known) >= _MAX_SIGNATURES:
-        known.clear()
-    known[key] = Captured(function), (traced, *usable[: _TRACES_A_SIGNATURE - 1])
-    return _run(traced, (*tensors, *traced.trace.replay(numbers)))  # type: ignore[misc]
+            result = recording.call(function, values, kwargs)
+        del values
+        wanted: tuple[int, ...]
+        if type(result) is StandIn and result.recording is recording:
+            wanted, rebuild = (result.slot,), None
+        else:
+            wanted, rebuild = _returned(recording, result)
+        del result
+        node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
+        leaf = _known_leaf((node, wanted, backend)) or _add_leaf(recording, wanted, backend, layout is not None)
+    finally:
+        recording.end()
+    outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
+    return rebuild(outputs) if rebuild else outputs[0]
 
 
-def _trace(call_on: Callable[[list[Any]], Any], leaves: list[Any], trace: Trace) -> _Traced:
-    if trace.tensors > MAX_TENSORS:
-        refuse(f"more than {MAX_TENSORS} tensor arguments")
-    stand_ins, places = [], iter(range(trace.tensors))
-    with internals.symbolic_run():
-        for x in leaves:
-            if isinstance(x, Tensor):
-                x = Symbol.of(trace, Term(trace.graph.input(next(places), x.dtype), *kind_of(x)), read_only=True)
-            stand_ins.append(trace.argument(x) if type(x) in (int, float) else x)
-        outputs, structure = internals.tree_flatten(call_on(stand_ins))
-    if not outputs or not all(isinstance(y, Symbol) and y.record is trace for y in outputs):
-        refuse("a function that returns anything but tensors computed from its arguments, such as a captured tensor")
-    results = tuple(y.term.rounded for y in outputs)
-
-    def reads(value: Value) -> tuple[int, ...]:
-        return _formula(trace.graph, [value])[1]
-
-    writes = {(reads(target), reads(result)) for target, result in trace.writes}
-    growing = tuple(
-        sorted(write for write in writes if any(place < trace.tensors for place in {*write[1]} - {*write[0]}))
-    )
-    return _Traced(trace, results, tuple(map(reads, results)), growing, structure, {})
+internals.never_compile_alone(_call)
 
 
-def _shape(reads: Sequence[int], operands: tuple[Any, ...]) -> tuple[int, ...]:
-    return broadcast_shape([getattr(operands[place], "shape", ()) for place in reads])
+def _returned(recording: Recording, result: Any) -> tuple[tuple[int, ...], Callable[[Outputs], Any]]:
+    """The slots of the stand-ins in a function's result, and how to put tensors in their places."""
+    if type(result) is tuple and all(type(x) is StandIn and x.recording is recording for x in result):
+        return tuple([x.slot for x in result]), tuple
+    leaves, structure = internals.tree_flatten(result)
+    for x in leaves:
+        if not isinstance(x, _PLAIN_RESULTS):
+            refuse(f"a function that returns a {type(x).__name__}: return tensors, in tuples, lists or dicts")
+    places = [place for place, x in enumerate(leaves) if type(x) is StandIn]
+    wanted = tuple(recording.slot_of(leaves[place]) for place in places)
+    others = [None if type(x) is StandIn else x for x in leaves]
+
+    def rebuild(outputs: Outputs) -> Any:
+        for place, output in zip(places, outputs, strict=True):
+            others[place] = output
+        return internals.tree_unflatten(others, structure)
+
+    return wanted, rebuild
 
 
-def _check_writes(traced: _Traced, operands: tuple[Any, ...]) -> None:
-    if any(type(size) is not int for x in operands for size in getattr(x, "shape", ())):
-        return  # a tracer's sizes may depend on data, and then cannot be compared
-    for write in traced.writes:
-        target, written = (list(_shape(reads, operands)) for reads in write)
-        if target != written:
-            raise RuntimeError(f"output with shape {target} doesn't match the broadcast shape {written}")
+def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwatched: bool) -> _Leaf:
+    builder, inputs = recording.built(), recording.inputs
+    program = lower(builder.graph, [builder.values[slot] for slot in wanted], may_save_outputs=False)
+    modes = frozenset(node.operation.grad for node in recording.node.path() if node.operation)
+    modes = modes if modes - {torch.is_grad_enabled()} else frozenset()
+    ordinary = unwatched and not modes and signature([inputs[place] for place in program.tensors]) is not None
+    leaf = _Leaf(program, modes, program.bind(inputs, backend) if ordinary else None)
+    return _leaves.put((recording.node, wanted, backend), leaf)
 
 
-def _run(traced: _Traced, operands: tuple[Any, ...]) -> Any:
-    """Results of one shape share a launch. Usually that is all of them."""
-    if traced.writes:
-        _check_writes(traced, operands)
-    grouping: tuple[int, ...] = (0,) * len(traced.reads)
-    if len(set(traced.reads)) > 1:
-        shapes = [_shape(reads, operands) for reads in traced.reads]
-        grouping = tuple(map(shapes.index, shapes))
-    if (groups := traced.groups.get(grouping)) is None:
-        groups = []
-        for leader in sorted(set(grouping)):
-            members = [index for index, group in enumerate(grouping) if group == leader]
-            formula, places = _formula(traced.trace.graph, [traced.results[index] for index in members])
-            groups.append((_operator(formula), places, members))
-        traced.groups[grouping] = groups
-    outputs: list[Any] = [None] * len(grouping)
-    for operator, places, members in groups:
-        for index, output in zip(members, run(operator, tuple([operands[place] for place in places])), strict=True):
-            outputs[index] = output
-    return outputs[0] if traced.structure.is_leaf() else internals.tree_unflatten(outputs, traced.structure)
+def _run(leaf: _Leaf, node: Node, inputs: Sequence[Any], wanted: tuple[int, ...]) -> Outputs:
+    def replayed() -> Outputs:
+        values: dict[int, Any] = {}
+        replay(node.path(), inputs, values)
+        return [values[slot] for slot in wanted]
 
+    def in_torch() -> Outputs:
+        return leaf.program.evaluate(inputs) if leaf.program.is_plain() else replayed()
 
-def _formula(graph: Graph, results: Sequence[Value]) -> tuple[Formula, tuple[int, ...]]:
-    return compact(graph.finish([{0: result} for result in results]))
-
-
-@functools.lru_cache(maxsize=256)
-def _operator(formula: Formula) -> Operator:
-    def prepare(operands: tuple[Any, ...]) -> Call:
-        return map_call(formula, operands)
-
-    return Operator("fuse", prepare, lambda operands: evaluate_formula(formula, operands))
+    if len(leaf.grad_modes) > 1:  # an `enable_grad` block in part of a function that was called without grad
+        return replayed()
+    if leaf.grad_modes:
+        with torch.enable_grad():
+            return leaf.program.run("fuse", inputs, in_torch)
+    return leaf.program.run("fuse", inputs, in_torch)

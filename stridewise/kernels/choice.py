@@ -11,6 +11,7 @@ from .tuning import TABLE
 _SMALL = 1 << 15  # elements below which a launch costs more than any layout
 _PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers
 _STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
+_MIN_SHARING = 4  # rows that make it worth holding their common operands in registers
 _MIN_STEPS = 4  # of a program that sums, to pay for its own loads and its reduction
 _MIN_ROWS = 8  # behind each partial sum, however few programs that leaves
 _PARTIAL_SHARE, _PARTIAL_FLOOR = 0.015, 1 << 18  # bytes of partial sums: over the traffic, and in any case
@@ -35,6 +36,16 @@ def choose_map(space: Space) -> Tiling:
             grouping = ((), dims[-1:], dims[:-1])
             return folded("repeat", space, *grouping) or tiled("repeat", space, *grouping)
         (width, strides), lanes = dims[0], space.lanes
+        shared = tuple(port for port in gathered if strides[port] and port not in space.large)
+        rows = _summed_by(dims, shared)
+        if (
+            width % lanes == 0
+            and len(shared) > 1
+            and length(rows) >= _MIN_SHARING
+            and length(dims) >= _PLANE * length(rows)
+        ):
+            # Loaded again for each row, such operands as a rotary's cos and sin would double the requests.
+            return tiled("repeat", space, (), rows, _without(dims, rows))
         if width % lanes == 0 and any(strides[port] == 0 for port in gathered):
             # Each vector is a row of its own, so that an operand that is constant along it is loaded once.
             vectors = Dim(width // lanes, tuple(stride * lanes for stride in strides))
@@ -51,7 +62,7 @@ def choose_sum(space: Space, multiprocessors: int) -> Tiling:
 
 def choose_finish(space: Space, multiprocessors: int) -> Tiling:
     """Sum partial sums in one launch: narrow tiles, so that there are enough programs."""
-    rows = _summed_by(space.dims, (1,))
+    rows = _summed_by(space.dims, (-1,))
     columns = _without(space.dims, rows)
     tiling = tiled("finish", space, (), rows, columns)
     narrow = next_power_of_2(ceil_div(length(columns), multiprocessors))

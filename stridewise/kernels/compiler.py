@@ -59,15 +59,15 @@ def multiprocessors(device: torch.device) -> int:
     return int(driver.active.utils.get_device_properties(device.index or 0)["multiprocessor_count"])
 
 
-def compile_launch(launch: Launch, target: GPUTarget, device_index: int = 0) -> Any:
+def compile_launch(launch: Launch, target: GPUTarget) -> Any:
     """The compiled kernel for any target, which need not be present."""
-    return _compile(*variant(launch, target.backend == "cuda" and int(target.arch) >= 75), target, device_index)
+    return _compile(*variant(launch, _takes_ptx(target)), target, 0)
 
 
 def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], int]:
     """All that is compiled into a launch's kernel. Launches that agree on it share one."""
     kernel, arguments = _arguments(launch, ptx)
-    return kernel, _mapped(arguments, lambda leaf: leaf._replace(value=None)), launch.tiling.warps
+    return kernel, _mapped(arguments, _without_value), launch.tiling.warps
 
 
 def starter(launch: Launch, device: torch.device) -> Starter:
@@ -78,9 +78,11 @@ def starter(launch: Launch, device: torch.device) -> Starter:
     active, index = driver.active, device.index or 0
     current_device, current_stream = active.get_current_device, active.get_current_stream
     with _LOADING, torch.cuda.device(index) if device.type == "cuda" else contextlib.nullcontext():
-        compiled = compile_launch(launch, active.get_current_target(), index)
+        target = active.get_current_target()
+        kernel, arguments = _arguments(launch, _takes_ptx(target))
+        compiled = _compile(kernel, _mapped(arguments, _without_value), launch.tiling.warps, target, index)
         observable = compiled[(programs, 1, 1)]
-    fixed = _mapped(_arguments(launch, False)[1][2:], lambda leaf: leaf.value)
+    fixed = _values(arguments[2:])
     run, function, metadata, knobs = compiled.run, compiled.function, compiled.packed_metadata, triton.knobs.runtime
 
     def start(pointers: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
@@ -93,6 +95,19 @@ def starter(launch: Launch, device: torch.device) -> Starter:
             run(programs, 1, 1, current_stream(index), function, metadata, None, None, None, pointers, scalars, *fixed)
 
     return start
+
+
+def _takes_ptx(target: GPUTarget) -> bool:
+    return target.backend == "cuda" and int(target.arch) >= 75
+
+
+def _without_value(leaf: Runtime) -> Runtime:
+    return leaf if leaf.value is None else Runtime(leaf.type, None, leaf.multiple_of)
+
+
+def _values(tree: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In plain tuples, which the launcher reads faster than named ones."""
+    return tuple([x.value if type(x) is Runtime else _values(x) if isinstance(x, tuple) else x for x in tree])
 
 
 def _interpreted(launch: Launch) -> Starter:
@@ -128,11 +143,13 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _mapped(tree: Any, runtime: Callable[[Runtime], Any], constant: Callable[[Any], Any] | None = None) -> Any:
-    if isinstance(tree, Runtime):
-        return runtime(tree)
-    if isinstance(tree, tuple):
-        return tuple.__new__(type(tree), [_mapped(item, runtime, constant) for item in tree])  # keeps its names
-    return constant(tree) if constant else tree
+    items = list(tree)
+    for place, x in enumerate(tree):
+        if isinstance(x, tuple):
+            items[place] = runtime(x) if type(x) is Runtime else _mapped(x, runtime, constant)
+        elif constant:
+            items[place] = constant(x)
+    return tuple.__new__(type(tree), items)  # keeps its names
 
 
 def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -8,9 +8,10 @@ import torch
 from ..formula.call import Call, Spec, resized
 from ..formula.dtypes import compute_dtype
 from ..formula.graph import Formula, Graph, subset
-from ..formula.shapes import Shape, broadcast_strides
+from ..formula.shapes import Shape
 from .arguments import Geometry, geometry, program_axis
 from .choice import choose_finish, choose_map, choose_softmax, choose_sum
+from .packing import packed
 from .space import VECTOR_BYTES, Axis, Dim, Port, Space, is_constant, length, merged
 from .tiling import Tiling
 
@@ -75,6 +76,8 @@ def _map_plan(
 ) -> Plan:
     formula = subset(call.formula, outputs)
     scalars, ports, strides = _operands(call, formula, memory, outputs)
+    if any(len(spec.windows) > 1 for spec in call.inputs + call.outputs):
+        formula, ports, strides = packed(formula, scalars, ports, strides, call.shape)
     space = Space.of(call.shape, ports, strides, len(formula.steps))
     if not space.summed:
         launch = _launch("map", formula, scalars, space, choose_map(space))
@@ -96,14 +99,13 @@ def _operands(
 ) -> tuple[tuple[int, ...], list[Port], list[Shape]]:
     """The operands passed by value, and the ports with their strides over the call's shape."""
     specs: tuple[Spec, ...] = call.inputs + call.outputs
-    written = [(len(call.inputs) + index, block) for index in outputs for block, _ in call.formula.results[index]]
+    written = [(len(call.inputs) + index, part) for index in outputs for part in call.outputs[index].parts]
     ports, strides = [], []
-    for tensor, block in formula.inputs + written:
+    for tensor, part in formula.inputs + written:
         if (own := memory[tensor]) is not None:
-            shape = specs[tensor].block_shape(call.dim)
-            start = block * shape[call.dim] * own.strides[call.dim] if block else 0
-            ports.append(Port(tensor, specs[tensor].dtype, tensor >= len(call.inputs), own.alignment, start))
-            strides.append(broadcast_strides(call.shape, shape, own.strides))
+            window, is_output = specs[tensor].window(part, call.shape), tensor >= len(call.inputs)
+            ports.append(Port(tensor, specs[tensor].dtype, is_output, own.alignment, window.offset(own.strides)))
+            strides.append(window.strides(own.strides))
     return tuple(operand for operand, _ in formula.inputs if memory[operand] is None), ports, strides
 
 
@@ -117,21 +119,30 @@ def _launch(
 def _sum_plan(
     formula: Formula, scalars: tuple[int, ...], space: Space, tiling: Tiling, tensors: int, multiprocessors: int
 ) -> Plan:
-    """Send each sum that one launch cannot complete to a scratch tensor, and add a launch that sums that."""
+    """Send each sum that one launch cannot complete to a scratch tensor, and add launches that sum those."""
     programs = program_axis(tiling, len(space.ports))
-    ports, finishes = list(space.ports), []
+    ports = list(space.ports)
     partials: list[tuple[int, torch.dtype]] = []
+    unfinished: dict[Axis, list[tuple[Port, Port]]] = {}  # sums of one geometry share a launch
     for port in space.summed:
         if count := tiling.partial_elements(port):
             scratch = Port(tensors + len(partials), compute_dtype(ports[port].dtype), is_output=False)
             partials.append((count, scratch.dtype))
             tiling, programs, dims = _redirect(tiling, programs, port)
-            graph, rest = Graph(), Space((scratch, ports[port]), dims)
-            identity = graph.finish([{0: graph.input(0, scratch.dtype)}])
-            finishes.append(_launch("map", identity, (), rest, choose_finish(rest, multiprocessors)))
+            unfinished.setdefault(dims, []).append((scratch, ports[port]))
             ports[port] = scratch._replace(is_output=True)
-    main = _launch("map", formula, scalars, space._replace(ports=tuple(ports)), tiling, programs)
+    main = _launch("map", formula, scalars, Space(tuple(ports), space.dims, space.steps), tiling, programs)
+    finishes = (_finish(dims, sums, multiprocessors) for dims, sums in unfinished.items())
     return Plan((main, *finishes), tuple(partials), sum(map(space.bytes, range(len(ports)))))
+
+
+def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]], multiprocessors: int) -> Launch:
+    """`dims` has the strides of any one scratch tensor and its output."""
+    graph, (scratches, outputs) = Graph(), zip(*sums, strict=True)
+    identity = graph.finish([[graph.input(place, scratch.dtype)] for place, scratch in enumerate(scratches)])
+    each = tuple(Dim(size, tuple(stride for stride in pair for _ in sums)) for size, pair in dims)
+    space = Space((*scratches, *outputs), each)
+    return _launch("map", identity, (), space, choose_finish(space, multiprocessors))
 
 
 def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, Axis]:

@@ -60,6 +60,9 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
         for start, pointers, scalars in steps:
             start(pointers(tensors), scalars(tensors))
 
+    if len(launches) == 1 and not (host_tensors or partials):  # the usual case, worth its own few lines
+        ((start, pointers, scalars),) = steps
+        return lambda tensors: start(pointers(tensors), scalars(tensors))
     return write if launches else write_zeros
 
 

@@ -31,6 +31,7 @@ def _constant(step: Step) -> str:
 
 
 def formula_source(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> str:
+    """`ptx` allows NVIDIA's approximate instructions."""
     lines, loaded = ["def formula(values, scalars):"], 0
     for index, step in enumerate(formula.steps):
         args = [f"v{arg}" for arg in step.args]
@@ -42,16 +43,22 @@ def formula_source(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> str
             text = _constant(step)
         elif step.op == "cast":
             text = _converted(args[0], step.dtype)
+        elif step.op == "unpack":  # these two come from packing.py
+            bits = 8 * step.dtype.itemsize
+            text = f"({args[0]} >> {step.detail * bits}).to(tl.uint{bits}).to({_type(step.dtype)}, bitcast=True)"
+        elif step.op == "pack":
+            bits = 8 * formula.steps[step.args[0]].dtype.itemsize
+            text = f"{args[0]}.to(tl.uint{bits}, bitcast=True).to({_type(step.dtype)}) << {step.detail * bits}"
         else:
             text = PRIMITIVES[step.op].triton.format(*args, ptx=ptx)
         lines.append(f"    v{index} = {text}")
-    results = "".join(f"v{step}, " for blocks in formula.results for _, step in blocks)
+    results = "".join(f"v{step}, " for steps in formula.results for step in steps)
     return "\n".join([*lines, f"    return ({results})", ""])
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.cache
 def formula_function(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> Any:
-    """`ptx` allows NVIDIA's approximate instructions."""
+    """Kept as long as the kernels that are compiled with it."""
     source = formula_source(formula, scalars, ptx)
     name = f"<stridewise formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads source

@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,13 +16,13 @@ _VERY_LONG = 400
 
 
 class Port(NamedTuple):
-    """One block of one tensor, as a kernel reads or writes it."""
+    """One window of one tensor, as a kernel reads or writes it."""
 
     tensor: int  # among a plan's operands, then its outputs, then its partial sums
     dtype: torch.dtype
     is_output: bool
     alignment: int = VECTOR_BYTES  # of the tensor's address, in bytes
-    start: int = 0  # of the block, in elements
+    start: int = 0  # of the window, in elements
 
     @property
     def aligned_elements(self) -> int:
@@ -63,7 +65,8 @@ def merged(dims: Sequence[Dim]) -> Axis:
     return tuple(result)
 
 
-class Space(NamedTuple):
+@dataclass(frozen=True)
+class Space:
     ports: tuple[Port, ...]  # inputs first
     dims: Axis
     steps: int = 0  # of the formula
@@ -77,18 +80,18 @@ class Space(NamedTuple):
         order = dimension_order(shape, [strides[port] for port in deciding])
         return cls(tuple(ports), merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in order]), steps)
 
-    @property
+    @cached_property
     def large(self) -> list[int]:
         """The ports that make up most of the traffic."""
         counts = [elements(self.dims, port) for port in range(len(self.ports))]
         return [port for port, count in enumerate(counts) if 2 * count >= max(counts)]
 
-    @property
+    @cached_property
     def summed(self) -> list[int]:
         outputs = (index for index, port in enumerate(self.ports) if port.is_output)
         return [port for port in outputs if not all(dim.strides[port] for dim in self.dims)]
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         """Neighbouring elements that one thread takes: a vector of the narrowest large tensor."""
         sizes = [self.ports[port].dtype.itemsize for port in self.large]

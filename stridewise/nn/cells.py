@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import torch_internals as internals
-from ..ops.gates import gru_gates, lstm_gates
+from ..fusion.builtin import run
+from ..ops.gates import gru_step, lstm_step
 
 
 def _state(cell: torch.nn.RNNCellBase, input: Tensor, state: Tensor | None) -> Tensor:
@@ -40,6 +41,11 @@ def _like_gates(state: Tensor, gates: Tensor) -> Tensor:
     return state.to(gates.dtype) if gates.is_cuda and torch.is_autocast_enabled("cuda") else state
 
 
+def _biases(cell: torch.nn.RNNCellBase) -> tuple[Tensor, ...]:
+    """Added in the gates' kernel, so that its backward sums their gradients too."""
+    return (cell.bias_ih, cell.bias_hh) if cell.bias else ()
+
+
 class LSTMCell(torch.nn.LSTMCell):
     """`torch.nn.LSTMCell` on `lstm_gates`.
 
@@ -50,12 +56,13 @@ class LSTMCell(torch.nn.LSTMCell):
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         h, cell = (_state(self, input, state) for state in ((None, None) if hx is None else hx))
-        gates = functional.linear(input, self.weight_ih, self.bias_ih + self.bias_hh if self.bias else None)
+        gates = functional.linear(input, self.weight_ih)
         if _can_accumulate(gates, h):
             gates.addmm_(h, self.weight_hh.T)  # the matrix product adds, which saves a pass over the gates
         else:
             gates = gates + functional.linear(h, self.weight_hh)
-        return lstm_gates(gates, _like_gates(cell, gates))
+        h, cell = run(lstm_step, (gates, _like_gates(cell, gates), *_biases(self)))
+        return h, cell
 
 
 class GRUCell(torch.nn.GRUCell):
@@ -67,5 +74,5 @@ class GRUCell(torch.nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         h = _state(self, input, hx)
-        input_gates = functional.linear(input, self.weight_ih, self.bias_ih)
-        return gru_gates(input_gates, functional.linear(h, self.weight_hh, self.bias_hh), _like_gates(h, input_gates))
+        gates = functional.linear(input, self.weight_ih), functional.linear(h, self.weight_hh)
+        return run(gru_step, (*gates, _like_gates(h, gates[0]), *_biases(self)))[0]

@@ -1,1 +1,1 @@
-"""The public functions: they check arguments, name a formula and choose how it runs."""
+"""The public functions. Each checks its arguments, and runs a plain function of tensors."""

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .destination import run_in_place, run_into
-from .elementwise import elementwise
-from .operands import check_tensors
+from ..fusion.builtin import Builtin
+from ..fusion.destination import run_in_place, run_into
+from ..fusion.operands import check_tensors
 
-# Each name is also an entry of the operations table.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -19,8 +18,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
 }
-_SIGMOID = elementwise("sigmoid", torch.sigmoid)
-_TANH = elementwise("tanh", torch.tanh)
+_SIGMOID = Builtin("sigmoid", torch.sigmoid)
+_TANH = Builtin("tanh", torch.tanh)
+
+
+def activate(x: Tensor, name: str) -> Tensor:
+    """Integers become floats first, except for "relu"."""
+    return ACTIVATIONS[name](x if name == "relu" else as_floating(x))
+
+
+def as_floating(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() or x.is_complex() else x.to(torch.get_default_dtype())
 
 
 def activation_name(name: Any) -> str:

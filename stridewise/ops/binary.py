@@ -2,32 +2,33 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..formula.dtypes import kind_of, promote
-from ..formula.operations import OPERATIONS
-from .destination import run_in_place, run_into
-from .dispatch import Operator, is_symbolic, run
-from .elementwise import elementwise
-from .exact_division import DIVISIONS
-from .operands import Scalar, autocasts, integer, unboxed, unsupported
+from ..fusion.builtin import Builtin, as_tensors, run
+from ..fusion.destination import run_in_place, run_into
+from ..fusion.exact_division import DIVIDE, divide
+from ..fusion.operands import Scalar, integer
 
 Operand = Tensor | Scalar
 
-_ADD = elementwise("add", torch.add), elementwise("add_scaled", lambda a, b, alpha: torch.add(a, b, alpha=alpha))
-_SUB = elementwise("sub", torch.sub), elementwise("sub_scaled", lambda a, b, alpha: torch.sub(a, b, alpha=alpha))
-_MUL = elementwise("mul", torch.mul)
-_POW = elementwise("pow", lambda a, b: torch.pow(a if torch.is_tensor(a) or torch.is_tensor(b) else torch.tensor(a), b))
-_MAXIMUM = elementwise("maximum", torch.maximum, numbers=False)
-_MINIMUM = elementwise("minimum", torch.minimum, numbers=False)
-_FMAX = elementwise("fmax", torch.fmax, numbers=False)
-_FMIN = elementwise("fmin", torch.fmin, numbers=False)
-_REMAINDER = elementwise("remainder", torch.remainder, numbers=False)
-_FMOD = elementwise("fmod", torch.fmod, numbers=False)
-_ATAN2 = elementwise("atan2", torch.atan2, numbers=False)
-_HEAVISIDE = elementwise("heaviside", torch.heaviside, numbers=False)
+_ADD = Builtin("add", torch.add), Builtin("add", lambda a, b, alpha: torch.add(a, b, alpha=alpha), promoted=2)
+_SUB = Builtin("sub", torch.sub), Builtin("sub", lambda a, b, alpha: torch.sub(a, b, alpha=alpha), promoted=2)
+_MUL = Builtin("mul", torch.mul)
+_POW = Builtin(
+    "pow",
+    lambda a, b: torch.pow(a if torch.is_tensor(a) or torch.is_tensor(b) else torch.tensor(a), b),
+    autocasts=True,
+)
+_MAXIMUM = Builtin("maximum", lambda a, b: torch.maximum(*as_tensors(a, b)))
+_MINIMUM = Builtin("minimum", lambda a, b: torch.minimum(*as_tensors(a, b)))
+_FMAX = Builtin("fmax", lambda a, b: torch.fmax(*as_tensors(a, b)))
+_FMIN = Builtin("fmin", lambda a, b: torch.fmin(*as_tensors(a, b)))
+_REMAINDER = Builtin("remainder", lambda a, b: torch.remainder(*as_tensors(a, b)))
+_FMOD = Builtin("fmod", lambda a, b: torch.fmod(*as_tensors(a, b)))
+_FLOOR_DIVIDE = Builtin("floor_divide", lambda a, b: divide(a, b, "floor"))
+_ATAN2 = Builtin("atan2", lambda a, b: torch.atan2(*as_tensors(a, b, to_float=True)))
+_HEAVISIDE = Builtin("heaviside", lambda a, b: torch.heaviside(*as_tensors(a, b)))
 
 
 def _aligned(a: Any, b: Any, axis: int | None) -> tuple[Any, Any]:
@@ -47,46 +48,32 @@ def _aligned(a: Any, b: Any, axis: int | None) -> tuple[Any, Any]:
     return (a[padding], b) if rank_a < rank_b else (a, b[padding])
 
 
-def _binary(operator: Operator, a: Any, b: Any, axis: int | None, out: Tensor | None) -> Tensor:
+def _binary(builtin: Builtin, a: Any, b: Any, axis: int | None, out: Tensor | None, *options: Any) -> Tensor:
     if axis is None and out is None:
-        return run(operator, (a, b))[0]
-    return run_into(out, operator, _aligned(a, b, axis))
+        return run(builtin, (a, b), options)[0]
+    return run_into(out, builtin, _aligned(a, b, axis), options)
 
 
-def _in_place(operator: Operator, target: Any, other: Any, axis: int | None, *scale: Any) -> Tensor:
+def _in_place(builtin: Builtin, target: Any, other: Any, axis: int | None, *scale: Any, options: Any = ()) -> Tensor:
     # A target of lower rank is not padded, so that it fails as too small for the result.
-    return run_in_place(operator, (target, _aligned(target, other, axis)[1], *scale))
+    return run_in_place(builtin, (target, _aligned(target, other, axis)[1], *scale), options)
 
 
-def _scaled(operators: tuple[Operator, Operator], a: Any, b: Any, alpha: Any) -> tuple[Operator, tuple[Any, ...]]:
-    """The operator for this alpha, and its extra operands."""
+def _scaled(builtins: tuple[Builtin, Builtin], alpha: Any) -> tuple[Builtin, tuple[Any, ...]]:
+    """The operation for this alpha, and its extra operands."""
     if type(alpha) is int and alpha == 1:
-        return operators[0], ()
+        return builtins[0], ()
     if isinstance(alpha, Tensor) and (alpha.dim() or alpha.requires_grad):
         raise TypeError(f"alpha must be a number, not a tensor of shape {tuple(alpha.shape)} or one that requires grad")
-    _check_parameter(operators[1], alpha, a, b)
-    return operators[1], (alpha,)
+    return builtins[1], (alpha,)
 
 
-def _division(rounding_mode: str | None) -> Operator:
+def _checked(rounding_mode: str | None) -> str | None:
     if rounding_mode not in (None, "trunc", "floor"):
         raise RuntimeError(
             f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
         )
-    return DIVISIONS[rounding_mode]
-
-
-def _check_parameter(operator: Operator, number: Any, a: Any, b: Any) -> None:
-    """Raise if the operator's last operand is a number that must fit the dtype of `a` and `b`, and does not."""
-    if torch.compiler.is_compiling():
-        return  # the traced torch function checks it, and a comparison here would pin a dynamic size
-    if is_symbolic((number, a, b)) or not isinstance(number, (int, float, np.integer, np.floating)):
-        return
-    if abs(number) < 1e38 if isinstance(number, float) else 0 <= number < 128:
-        return  # it fits every dtype that it can go with
-    if (isinstance(a, Tensor) or isinstance(b, Tensor)) and not unsupported((a, b)):
-        rule = OPERATIONS[str(operator.operation)].number_rules[-1]
-        rule(promote([kind_of(unboxed(a)), kind_of(unboxed(b))]), unboxed(number))
+    return rounding_mode
 
 
 def add(
@@ -98,8 +85,8 @@ def add(
     tensor([[11, 12],
             [23, 24]])
     """
-    operator, scale = _scaled(_ADD, input, other, alpha)
-    return run_into(out, operator, _aligned(input, other, axis) + scale)
+    builtin, scale = _scaled(_ADD, alpha)
+    return run_into(out, builtin, _aligned(input, other, axis) + scale)
 
 
 def add_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None = None) -> Tensor:
@@ -108,8 +95,8 @@ def add_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None =
     >>> sw.add_(torch.tensor([1, 2]), 3, alpha=2)
     tensor([7, 8])
     """
-    operator, scale = _scaled(_ADD, input, other, alpha)
-    return _in_place(operator, input, other, axis, *scale)
+    builtin, scale = _scaled(_ADD, alpha)
+    return _in_place(builtin, input, other, axis, *scale)
 
 
 def sub(
@@ -120,8 +107,8 @@ def sub(
     >>> sw.sub(torch.tensor([5, 7]), 2)
     tensor([3, 5])
     """
-    operator, scale = _scaled(_SUB, input, other, alpha)
-    return run_into(out, operator, _aligned(input, other, axis) + scale)
+    builtin, scale = _scaled(_SUB, alpha)
+    return run_into(out, builtin, _aligned(input, other, axis) + scale)
 
 
 def sub_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None = None) -> Tensor:
@@ -130,8 +117,8 @@ def sub_(input: Tensor, other: Operand, *, alpha: Scalar = 1, axis: int | None =
     >>> sw.sub_(torch.tensor([5, 7]), 2)
     tensor([3, 5])
     """
-    operator, scale = _scaled(_SUB, input, other, alpha)
-    return _in_place(operator, input, other, axis, *scale)
+    builtin, scale = _scaled(_SUB, alpha)
+    return _in_place(builtin, input, other, axis, *scale)
 
 
 def rsub(
@@ -176,7 +163,7 @@ def div(
     >>> sw.div(torch.tensor([99.0, -7.0]), 100)
     tensor([ 0.9900, -0.0700])
     """
-    return _binary(_division(rounding_mode), input, other, axis, out)
+    return _binary(DIVIDE, input, other, axis, out, _checked(rounding_mode))
 
 
 def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None, axis: int | None = None) -> Tensor:
@@ -185,7 +172,7 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None, axi
     >>> sw.div_(torch.tensor([7, -7]), 2, rounding_mode="trunc")
     tensor([ 3, -3])
     """
-    return _in_place(_division(rounding_mode), input, other, axis)
+    return _in_place(DIVIDE, input, other, axis, options=(_checked(rounding_mode),))
 
 
 def pow(input: Operand, exponent: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -194,8 +181,7 @@ def pow(input: Operand, exponent: Operand, *, axis: int | None = None, out: Tens
     >>> sw.pow(torch.tensor([2.0, 3.0]), 2)
     tensor([4., 9.])
     """
-    _check_parameter(_POW, exponent, input, exponent)
-    return run_into(out, _POW, _aligned(input, exponent, axis), (out is None and autocasts(input, exponent),))
+    return _binary(_POW, input, exponent, axis, out)
 
 
 def pow_(input: Tensor, exponent: Operand, *, axis: int | None = None) -> Tensor:
@@ -204,7 +190,6 @@ def pow_(input: Tensor, exponent: Operand, *, axis: int | None = None) -> Tensor
     >>> sw.pow_(torch.tensor([2.0, 3.0]), 2)
     tensor([4., 9.])
     """
-    _check_parameter(_POW, exponent, input, exponent)
     return _in_place(_POW, input, exponent, axis)
 
 
@@ -286,7 +271,7 @@ def floor_divide(input: Operand, other: Operand, *, axis: int | None = None, out
     >>> sw.floor_divide(torch.tensor([-7, 7]), 2)
     tensor([-4,  3])
     """
-    return _binary(DIVISIONS["floor"], input, other, axis, out)
+    return _binary(_FLOOR_DIVIDE, input, other, axis, out)
 
 
 def floor_divide_(input: Tensor, other: Operand, *, axis: int | None = None) -> Tensor:
@@ -295,7 +280,7 @@ def floor_divide_(input: Tensor, other: Operand, *, axis: int | None = None) -> 
     >>> sw.floor_divide_(torch.tensor([-7, 7]), 2)
     tensor([-4,  3])
     """
-    return _in_place(DIVISIONS["floor"], input, other, axis)
+    return _in_place(_FLOOR_DIVIDE, input, other, axis)
 
 
 def atan2(input: Operand, other: Operand, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:

@@ -1,18 +1,17 @@
 """Softmax, with attention's scale and mask in the same pass."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..formula.call import Call, Spec, map_call
+from ..formula.call import Call, Spec, common_device
 from ..formula.dtypes import compute_dtype, kind_of, promote
 from ..formula.graph import Graph
 from ..formula.shapes import dense_strides
-from .dispatch import Operator, run
-from .operands import autocasts, check_broadcasts_to, check_tensors, dim_from_end
+from ..fusion.builtin import Builtin, run
+from ..fusion.operands import autocasts, check_broadcasts_to, check_tensors, dim_from_end
 
 
 def softmax(
@@ -59,16 +58,18 @@ def _logits(values: Sequence[Any], operands: Sequence[Any]) -> Any:
     return logits
 
 
-def _prepare(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> Call:
-    graph = Graph()
-    values = [graph.input(place, kind_of(x)[0]).to(compute_dtype(dtype)) for place, x in enumerate(operands)]
-    call = map_call(graph.finish([{0: _logits(values, operands)}]), operands, dim=dim)
-    return dataclasses.replace(call, outputs=(Spec(call.shape, dense_strides(call.shape), dtype),), kernel="softmax")
+def _call(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> Call:
+    graph, inputs = Graph(), tuple(map(Spec.of, operands))
+    values = [graph.input(place, spec.dtype).to(compute_dtype(dtype)) for place, spec in enumerate(inputs)]
+    formula, shape = graph.finish([[_logits(values, operands)]]), inputs[0].shape
+    output = Spec(shape, dense_strides(shape), dtype)
+    return Call(formula, shape, inputs, (output,), common_device(operands), dim, "softmax")
 
 
-def _plain(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> Sequence[Tensor]:
+def _softmax(*arguments: Any) -> Tensor:
+    *operands, dim, dtype = arguments
     values = [x.to(compute_dtype(dtype)) if isinstance(x, Tensor) else x for x in operands]
-    return (_logits(values, operands).softmax(dim).to(dtype),)
+    return _logits(values, operands).softmax(dim).to(dtype)  # type: ignore[no-any-return]
 
 
-_SOFTMAX = Operator("softmax", _prepare, _plain, along_dim=True)
+_SOFTMAX = Builtin("softmax", _softmax, promoted=0, call=_call)

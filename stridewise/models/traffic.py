@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import torch_internals as internals
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
+from .. import torch_internals as internals
+from ..fusion.operands import tensors_in
 
 
 def stored_bytes(tensors: Sequence[Tensor]) -> int:

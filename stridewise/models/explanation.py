@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import torch_internals as internals
-from .autograd.derivatives import gradients
-from .backends import requested_backend, resolve
-from .formula.call import Call
-from .kernels.plan import H100_MULTIPROCESSORS, Launch, Memory, Plan, plan
-from .kernels.runner import memory_of
-from .ops.dispatch import observer
-from .ops.operands import unsupported
-from .traffic import tensors_in
+from .. import torch_internals as internals
+from ..autograd.derivatives import gradients
+from ..backends import requested_backend, resolve
+from ..formula.call import Call
+from ..fusion.operands import tensors_in
+from ..fusion.program import Observation, observer
+from ..kernels.plan import H100_MULTIPROCESSORS, Launch, Memory, Plan, plan
+from ..kernels.runner import memory_of
 
 
 class PlannedCall(NamedTuple):
@@ -26,6 +25,7 @@ class PlannedCall(NamedTuple):
     shape: tuple[int, ...]
     forward: tuple[Plan, ...] = ()
     backward: tuple[Plan, ...] = ()
+    split: str | None = None  # why it is a call of its own
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,20 +69,16 @@ def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     args, kwargs = internals.tree_map_only(Tensor, mode.from_tensor, (tuple(args), kwargs))
     everything = not any(x.requires_grad for x in tensors_in((args, kwargs)))
 
-    def observe(name: str, operands: Sequence[Any], call: Call | None, in_place: Call | None = None) -> None:
+    def observe(seen: Observation) -> None:
+        name, operands, call, reason, in_place = seen
         if call is None:
-            shape = tuple(tensors_in(operands)[0].shape)
-            calls.append(PlannedCall(name, "eager", unsupported(operands) or "", shape))
+            calls.append(PlannedCall(name, "eager", reason or "", tuple(tensors_in(operands)[0].shape)))
             return
         wanted = tuple(
             isinstance(x, Tensor) and x.is_floating_point() and (everything or x.requires_grad) for x in operands
         )
-        shape = call.outputs[0].shape
-        calls.append(
-            PlannedCall(
-                name, *resolve(requested_backend(), call.device), shape, *_plans(call, in_place, operands, wanted)
-            )
-        )
+        backend, plans = resolve(requested_backend(), call.device), _plans(call, in_place, operands, wanted)
+        calls.append(PlannedCall(name, *backend, call.outputs[0].shape, *plans, reason))
 
     token = observer.set(observe)
     try:
@@ -120,7 +116,7 @@ def _plans(
     pool, backward = [*inputs, *outputs, *outputs], []
     for stage, places in gradients(
         call, wanted, tuple(spec.dtype.is_floating_point for spec in call.outputs), True
-    ).stages:
+    ).calls:
         results = [Memory(spec.strides) for spec in stage.outputs]
         backward.append(plan(stage, [*(pool[place] for place in places), *results], processors))
         pool += results
@@ -130,6 +126,7 @@ def _plans(
 def _describe(call: PlannedCall) -> str:
     note = "; on a GPU it would run these kernels" if call.backend == "eager" and call.forward else ""
     lines = [f"{call.name} of shape {call.shape}", f"  backend: {call.backend}, because {call.reason}{note}"]
+    lines += [f"  split off, because {call.split}"] if call.split else []
     for direction, plans in (("forward", call.forward), ("backward", call.backward)) if call.forward else ():
         launches = [launch for plan in plans for launch in plan.launches]
         lines.append(f"  {direction}: {sum(plan.bytes for plan in plans):,} bytes{'' if launches else ', no kernel'}")

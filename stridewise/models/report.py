@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import torch_internals as internals
-from .backends import backend
+from .. import torch_internals as internals
+from ..backends import backend
+from ..fusion.operands import unboxed
 from .explanation import explain
-from .ops.operands import unboxed
 from .traffic import eager_bytes, meta_like
 
 _MAX_PRICED = 4096  # distinct signatures that a report keeps

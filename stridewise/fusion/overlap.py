@@ -1,13 +1,9 @@
 """Whether a tensor that is written shares memory with itself or with one that is read."""
 
-from types import SimpleNamespace
-
-import numpy as np
 from torch import Tensor
 
 from ..formula.shapes import extent, is_dense
-
-_SOLVER_STEPS = 10_000
+from ..formula.windows import share_bytes
 
 
 def span(tensor: Tensor) -> int:
@@ -49,21 +45,5 @@ def needs_copy(source: Tensor, target: Tensor) -> bool:
     return True
 
 
-def _share_memory(a: Tensor, b: Tensor) -> bool:
-    try:
-        return bool(np.shares_memory(_addresses(a), _addresses(b), _SOLVER_STEPS))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _addresses(tensor: Tensor) -> np.ndarray:
-    """An array over the tensor's addresses, which is never read."""
-    size = tensor.element_size()
-    layout = {
-        "data": (tensor.data_ptr(), True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * size for stride in tensor.stride()),
-        "typestr": f"|V{size}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=layout))
+def _share_memory(*tensors: Tensor) -> bool:
+    return share_bytes(*((x.data_ptr(), x.shape, x.stride(), x.element_size()) for x in tensors))

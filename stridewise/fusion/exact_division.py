@@ -1,44 +1,32 @@
 """Division as an opaque operator for compiled graphs: on a GPU, Inductor's own is approximate."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from .dispatch import run
-from .elementwise import elementwise
-from .operands import autocasts
+from .builtin import Builtin, as_tensors, is_being_recorded, run
 
 
-def _torch_division(rounding_mode: str | None) -> Callable[[Any, Any], Tensor]:
-    def divide(a: Any, b: Any) -> Tensor:
+def divide(a: Any, b: Any, rounding_mode: str | None) -> Tensor:
+    """`torch.div`, correctly rounded wherever it runs."""
+    a, b = as_tensors(a, b, to_float=rounding_mode is None)
+    if not is_being_recorded((a, b)):
         if isinstance(a, Tensor) and isinstance(b, Tensor) and b.device != a.device and b.dim() == 0:
             b = b.to(a.device)  # a GPU would multiply by the reciprocal of a CPU scalar
         if torch.compiler.is_compiling() and _takes_opaque_operator(a, b):
             return torch.ops.stridewise.div.default(a, b, rounding_mode)  # type: ignore[no-any-return]
-        return _plain_division(a, b, rounding_mode)
+    return _plain_division(a, b, rounding_mode)
 
-    return divide
+
+DIVIDE = Builtin("div", divide)
 
 
 def _takes_opaque_operator(a: Any, b: Any) -> bool:
     """The operator has no rules for complex numbers or wrapper subclasses, and does not batch."""
     real = all(isinstance(x, Tensor) and not x.is_complex() and not internals.is_wrapper_subclass(x) for x in (a, b))
     return real and not internals.is_transformed()
-
-
-DIVISIONS = {
-    mode: elementwise(f"{mode}_divide" if mode else "div", _torch_division(mode), numbers=False)
-    for mode in (None, "trunc", "floor")
-}
-_REFLECTED = elementwise("reflected_div", _torch_division(None), numbers=False)
-
-
-def reflected_division(divisor: Tensor, dividend: Any) -> Tensor:
-    """`Tensor.__rtruediv__`, which autocast treats differently from `div`."""
-    return run(_REFLECTED, (dividend, divisor), (autocasts(divisor),))[0]
 
 
 class _Division(torch.autograd.Function):
@@ -68,7 +56,7 @@ def _differentiable_division(a: Tensor, b: Tensor, rounding_mode: str | None) ->
 
 
 def _kernel_division(a: Tensor, b: Tensor, rounding_mode: str | None) -> Tensor:
-    return run(DIVISIONS[rounding_mode], (a.detach(), b.detach()))[0]
+    return run(DIVIDE, (a.detach(), b.detach()), (rounding_mode,))[0]
 
 
 internals.never_compile_alone(_differentiable_division)

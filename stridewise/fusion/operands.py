@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..backends import requested_backend
-from ..formula import numbers
 from ..formula.dtypes import SUPPORTED
 
 Scalar = bool | int | float | complex | np.generic
@@ -23,8 +22,15 @@ def unboxed(operand: Any) -> Any:
     return operand.item() if isinstance(operand, np.generic) else operand
 
 
-def normalized(name: str, operands: Sequence[Any], to_float: bool) -> tuple[Any, ...]:
-    """Tensors and plain Python numbers. `to_float` says that even integers are computed as floats."""
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Those in nested tuples, lists and dicts."""
+    if isinstance(tree, (tuple, list, dict)):
+        return [x for item in (tree.values() if isinstance(tree, dict) else tree) for x in tensors_in(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Tensors and plain Python numbers."""
     result = []
     for operand in map(unboxed, operands):
         if isinstance(operand, Tensor):
@@ -32,20 +38,12 @@ def normalized(name: str, operands: Sequence[Any], to_float: bool) -> tuple[Any,
         elif isinstance(operand, (float, np.floating)):
             operand = float(operand)
         elif isinstance(operand, int) and not isinstance(operand, bool):
-            operand = _int64(name, int(operand), operands, to_float)
+            if not -(2**63) <= (operand := int(operand)) < 2**64:
+                raise OverflowError(f"{name}(): the integer {operand} does not fit in 64 bits")
         elif not isinstance(operand, (bool, complex, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{name}() takes tensors and numbers, not {type(operand).__name__}")
         result.append(operand)
     return tuple(result)
-
-
-def _int64(name: str, number: int, operands: Sequence[Any], to_float: bool) -> int | float:
-    if not -(2**63) <= number < 2**64:
-        raise OverflowError(f"{name}(): the integer {number} does not fit in 64 bits")
-    inexact = (
-        x.is_floating_point() or x.is_complex() if isinstance(x, Tensor) else isinstance(x, float) for x in operands
-    )
-    return numbers.operand(torch.float64 if to_float or any(inexact) else torch.int64, number)
 
 
 def left_to_torch(operands: Sequence[Any]) -> str | None:
@@ -66,6 +64,14 @@ def unsupported(operands: Sequence[Any]) -> str | None:
         if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
             return f"no kernel takes {'nested tensors' if x.is_nested else x.layout}"
     return None
+
+
+def has_symbolic_sizes(operands: Sequence[Any]) -> bool:
+    """Whether a tracer stands in for a size or a number, which a recording would have to fix."""
+    if not internals.is_traced():
+        return False
+    sizes = (size for x in operands for size in (x.shape if isinstance(x, Tensor) else (x,)))
+    return torch.jit.is_tracing() or any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
 
 
 def check_fallback_allowed(name: str, operands: Sequence[Any]) -> None:

@@ -1,6 +1,6 @@
 """Reverse- and forward-mode differentiation of a formula, in time linear in its length.
 
-Both extend a graph in which the formula has been replayed, and map (tensor, block) keys to values.
+Both extend a graph in which the formula has been replayed, and map (tensor, window) keys to values.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,14 @@ from .graph import Formula, Graph, Value
 from .primitives import PRIMITIVES
 
 Key = tuple[int, int]
+_PASSES_GRADIENTS = ("cast", "add", "where", "detach", "eq")
+
+
+def results_suffice(formula: Formula) -> bool:
+    """Whether the backward can start from the results alone: each is an activation of sums, or a choice of them."""
+    return all(
+        not step.args or step.op in _PASSES_GRADIENTS or PRIMITIVES[step.op].needs_only_result for step in formula.steps
+    )
 
 
 def replay(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) -> list[Value]:
@@ -64,7 +72,7 @@ def push_forward(formula: Formula, values: list[Value], seeds: Mapping[Key, Valu
 
 
 def _result_steps(formula: Formula) -> dict[Key, int]:
-    return {(result, block): step for result, blocks in enumerate(formula.results) for block, step in blocks}
+    return {(result, window): step for result, steps in enumerate(formula.results) for window, step in enumerate(steps)}
 
 
 def _partials(formula: Formula, values: list[Value], index: int, seed: Value) -> tuple[Value | None, ...]:

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from . import torch_internals as internals
-from .acceleration_report import Report, described
-from .backends import requested_backend, resolve
-from .formula.shapes import broadcast_shape, is_dense
-from .kernels import tuning
-from .ops import activations, binary, exact_division, gates, softmax
-from .ops.operands import left_to_torch
+from .. import torch_internals as internals
+from ..backends import requested_backend, resolve
+from ..formula.shapes import broadcast_shape, is_dense
+from ..fusion.builtin import Builtin, run
+from ..fusion.operands import left_to_torch
+from ..kernels import tuning
+from ..ops import activations, binary, gates, softmax
+from .report import Report, described
 
 
 def _replacements() -> dict[Any, Callable[..., Tensor]]:
@@ -43,7 +44,8 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
         table[getattr(Tensor, f"__{operator}__")] = ours[name]
         table[getattr(Tensor, f"__i{operator}__")] = ours[f"{name}_"]
         table[getattr(Tensor, f"__r{operator}__")] = lambda a, b, function=ours[name]: function(b, a)
-    table[Tensor.__rtruediv__] = exact_division.reflected_division
+    reflected = Builtin("div", Tensor.__rtruediv__, autocasts=True)  # which autocast widens, unlike `div`
+    table[Tensor.__rtruediv__] = lambda a, b: run(reflected, (a, b))[0]
     table[functional.softmax] = lambda input, dim, _stacklevel, dtype: softmax.softmax(input, dim, dtype)
     table[functional.glu] = gates.glu
     table[torch.special.expit] = activations.sigmoid
@@ -52,7 +54,7 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
 
 _REPLACEMENTS = _replacements()
 _ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
-_EXECUTING_LAYERS = (f"{__package__}.autograd.", f"{__package__}.kernels.")
+_EXECUTING_LAYERS = tuple(f"stridewise.{layer}" for layer in ("autograd.", "kernels.", "fusion.lowering"))
 
 
 @contextmanager
@@ -129,7 +131,7 @@ def _reason_to_leave(values: tuple[Any, ...]) -> str | None:
     chosen, why = resolve(requested, torch.device("cuda"))
     if reason := left_to_torch(values) or (why if chosen == "eager" else None):
         return reason
-    from .kernels.compiler import device_type  # imports Triton
+    from ..kernels.compiler import device_type  # imports Triton
 
     return None if any(x.is_cuda for x in tensors) or device_type() == "cpu" else "not on a GPU"
 

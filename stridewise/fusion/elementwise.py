@@ -1,0 +1,131 @@
+"""Elementwise operations, casts and writes on the tensors of a graph, with PyTorch's shapes, strides and errors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formula import numbers
+from ..formula.call import common_device
+from ..formula.dtypes import SUPPORTED, Kind, can_cast, kind_of, promote
+from ..formula.graph import PREDICATES, Step
+from ..formula.operations import OPERATIONS, operate, result_dtype, select
+from ..formula.shapes import Shape, broadcast_shape, dense_strides, result_strides, strides_like
+from .refusal import Unknown
+from .tensor_graph import Computed, Meta, Passed, Traced
+
+
+def emit(name: str, *operands: Any) -> Traced:
+    """Apply an entry of `OPERATIONS`, or "where", to tensors and numbers."""
+    metas: list[Meta | None] = []
+    kinds = []
+    for x in operands:
+        if type(x) is Traced or type(x) is Passed:
+            graph = x.graph
+            kinds.append(x.kind)
+        elif isinstance(x, (int, float)):
+            kinds.append(kind_of(x))
+        else:
+            raise Unknown(f"an operand of type {type(x).__name__}")
+        metas.append(x.meta if type(x) is Traced else None)
+    shape, strides, device = graph.once(_layout, *metas)
+    dtype, rules = graph.once(_typing, name, graph.autocast and device.type == "cuda", *kinds)
+    values = [graph.operand(x, shape, rule, dtype) for x, rule in zip(operands, rules, strict=True)]
+    result = select(dtype, *values) if name == "where" else operate(name, dtype, *values)
+    if name == "pow" and metas[0] is None:  # PyTorch's result is row-major here
+        strides = dense_strides(shape)
+    return Traced(graph, Meta(shape, strides, torch.bool if name in PREDICATES else dtype, device), result)
+
+
+def _layout(*metas: Meta | None) -> tuple[Shape, Shape, torch.device]:
+    """Of a result. None stands for a number."""
+    device, layouts = common_device(metas), [meta[:2] if meta else ((), ()) for meta in metas]
+    shape = broadcast_shape([own_shape for own_shape, _ in layouts])
+    return shape, result_strides(shape, layouts), device
+
+
+def _typing(name: str, autocast: bool, *kinds: Kind) -> tuple[torch.dtype, list[numbers.Rule]]:
+    """The dtype that an operation computes for, and the rule for each operand that is a number."""
+    if name == "where":
+        return promote(kinds[1:]), [numbers.operand, numbers.branch, numbers.branch]
+    rules = [numbers.operand, *OPERATIONS[name].number_rules]
+    return result_dtype(name, kinds, autocast), rules + [numbers.operand] * (len(kinds) - len(rules))
+
+
+def like(input: Traced, dtype: torch.dtype | None, memory_format: torch.memory_format | None = None) -> Meta:
+    """Of a new tensor that is laid out as `empty_like` would."""
+    shape, strides, own_dtype, device = input.meta
+    if dtype not in (None, *SUPPORTED):
+        raise Unknown(f"a cast to {dtype}")
+    if memory_format in (None, torch.preserve_format):
+        return Meta(shape, strides_like(shape, strides), dtype or own_dtype, device)
+    return Meta(shape, strides_in(shape, memory_format), dtype or own_dtype, device)
+
+
+def strides_in(shape: Shape, memory_format: torch.memory_format | None) -> Shape:
+    if memory_format == torch.contiguous_format:
+        return dense_strides(shape)
+    rank = 4 if memory_format == torch.channels_last else 5
+    if len(shape) != rank:
+        raise RuntimeError(f"required rank {rank} tensor to use {str(memory_format).removeprefix('torch.')} format")
+    return dense_strides(shape, [1, *range(rank - 1, 1, -1), 0])
+
+
+def clone(input: Traced, *, memory_format: torch.memory_format | None = None) -> Traced:
+    return Traced(input.graph, like(input, None, memory_format), input.value)
+
+
+def cast(input: Traced, dtype: torch.dtype) -> Traced:
+    """An explicit cast starts from the value that PyTorch would hold, so a computed half is rounded first."""
+    if dtype != input.meta.dtype:
+        return Traced(input.graph, like(input, dtype), input.rounded.to(dtype))
+    _hold(input.root, input.root.rounded)  # PyTorch returns the tensor itself
+    return input
+
+
+def filled(input: Traced, fill_value: Any, meta: Meta) -> Traced:
+    if not isinstance(fill_value, (Passed, int, float)):
+        raise Unknown("a fill value that is not a number")
+    value = input.graph.operand(fill_value, (), numbers.stored, meta.dtype).value
+    return Traced(input.graph, meta, value.to(meta.dtype))
+
+
+def overwrite(target: Traced, result: Traced) -> Traced:
+    """The end of an in-place operation."""
+    if not can_cast(result.meta.dtype, target.meta.dtype):
+        raise RuntimeError(
+            f"result type {result.meta.dtype} can't be cast to the desired output type {target.meta.dtype}"
+        )
+    return copy_into(target, result)
+
+
+def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced:
+    graph, root, (shape, _, dtype, device) = target.graph, target.root, target.meta
+    if root.is_input:
+        raise Unknown("an in-place operation on an argument, or on any other tensor that it did not compute")
+    if any(view.take is Tensor.detach for view in target.views):
+        raise Unknown("an in-place operation on a detached tensor")
+    if common_device([target.meta, src.meta]) != device:
+        raise Unknown("a copy to another device")
+    if (written := broadcast_shape([shape, src.meta.shape])) != shape:
+        raise RuntimeError(f"output with shape {list(shape)} doesn't match the broadcast shape {list(written)}")
+    value = graph.operand(src if src.meta.dtype == dtype else cast(src, dtype), shape, numbers.operand, dtype).value
+    if any(view.strided for view in target.views):
+        new = Traced(graph, Meta(shape, dense_strides(shape), dtype, device), value)
+        write = functools.partial(_write_through, [view.take for view in target.views])
+        value = graph.add(Step("torch", (), dtype, Computed(write, (root.whole(), new.whole()), root.meta)))
+    _hold(root, value)
+    return target
+
+
+def _hold(root: Traced, value: Any) -> None:
+    root.held = value
+    root.graph.describe(value, root.meta)
+
+
+def _write_through(views: Sequence[Callable[[Tensor], Tensor]], root: Tensor, value: Tensor) -> Tensor:
+    root = root.clone()
+    functools.reduce(lambda x, take: take(x), views, root).copy_(value)
+    return root

@@ -1,0 +1,122 @@
+"""What a recorded function became: calls, and the few torch operations between them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import torch_internals as internals
+from ..autograd.execution import runner_for
+from ..autograd.function import apply, run_recorded
+from ..backends import requested_backend
+from ..formula.call import Call
+from ..formula.eager import evaluate
+from ..formula.shapes import broadcast_shape
+from .operands import left_to_torch
+from .sharded import NotLocal, run_on_shards
+
+Outputs = Sequence[Tensor]
+
+
+class Observation(NamedTuple):
+    """One stage, as `explain` is told of it."""
+
+    name: str
+    operands: Sequence[Any]
+    call: Call | None  # None for PyTorch's own work
+    reason: str | None = None
+    in_place: Call | None = None  # what writes the call's result into its first operand
+
+
+# Set while `explain` runs a function on fake tensors.
+observer: ContextVar[Callable[[Observation], None] | None] = ContextVar("stridewise_observer", default=None)
+
+
+class Stage(NamedTuple):
+    work: Call | Callable[..., Tensor]
+    operands: tuple[int, ...]  # places in the pool: the used inputs, then the outputs of earlier stages
+    reason: str | None = None  # why it is not part of another
+
+
+class Program(NamedTuple):
+    tensors: tuple[int, ...]  # places among the recording's inputs, even of those that give only a shape
+    used: tuple[int, ...]  # the inputs that its stages read
+    stages: tuple[Stage, ...]
+    results: tuple[int, ...]  # places in the pool
+
+    @classmethod
+    def of(cls, call: Call) -> "Program":
+        count = len(call.inputs)
+        places = tuple(range(count))
+        return cls(places, places, (Stage(call, places),), tuple(range(count, count + len(call.outputs))))
+
+    def bind(self, inputs: Sequence[Any], backend: str) -> Callable[[tuple[Any, ...]], Outputs]:
+        """The quickest way to run it on ordinary tensors with the signature of these, while nothing is watching."""
+        call = self.stages[0].work if len(self.stages) == 1 else None
+        if not isinstance(call, Call) or self.results != tuple(
+            range(len(self.used), len(self.used) + len(call.outputs))
+        ):
+            return functools.partial(self._run, functools.partial(apply, backend=backend))
+        places = [self.used[place] for place in self.stages[0].operands]
+        runner = runner_for(call, [inputs[place] for place in places], backend)
+        if places == list(range(len(inputs))):
+            return functools.partial(run_recorded, runner)
+        return lambda inputs: run_recorded(runner, tuple([inputs[place] for place in places]))
+
+    def run(self, name: str, inputs: Sequence[Any], in_torch: Callable[[], Outputs]) -> Outputs:
+        """Run it on anything. `in_torch` serves tracers and foreign tensors."""
+        backend, tensors = requested_backend(), [inputs[place] for place in self.tensors]
+        if observe := observer.get():
+            return self._run(_evaluate_with_strides, inputs, functools.partial(_tell, observe, name))
+        if left_to_torch(tensors):
+            try:
+                return self._run(functools.partial(run_on_shards, backend), inputs)
+            except NotLocal:
+                return in_torch()
+        subclasses = [type(x) for x in tensors if isinstance(x, Tensor) and type(x) not in internals.ORDINARY_TYPES]
+        return self._run(functools.partial(_apply_to_subclasses if subclasses else apply, backend=backend), inputs)
+
+    def is_plain(self) -> bool:
+        """Whether its calls only broadcast their inputs, so that any kind of tensor can evaluate their formulas."""
+        return all(
+            isinstance(call, Call)
+            and not any(spec.windows for spec in call.inputs + call.outputs)
+            and broadcast_shape([spec.shape for spec in call.inputs]) == call.shape
+            for call, _, _ in self.stages
+        )
+
+    def evaluate(self, inputs: Sequence[Any]) -> Outputs:
+        return self._run(functools.partial(evaluate, traced=True), inputs)
+
+    def _run(self, run_call: Callable[..., Outputs], inputs: Sequence[Any], tell: Any = None) -> Outputs:
+        pool = [inputs[place] for place in self.used]
+        for stage in self.stages:
+            operands = [pool[place] for place in stage.operands]
+            if tell:
+                tell(stage, operands)
+            pool += run_call(stage.work, operands) if isinstance(stage.work, Call) else [stage.work(*operands)]
+        return [pool[place] for place in self.results]
+
+
+def _tell(observe: Callable[[Observation], None], name: str, stage: Stage, operands: Sequence[Any]) -> None:
+    if isinstance(stage.work, Call) or stage.reason:
+        observe(Observation(name, operands, stage.work if isinstance(stage.work, Call) else None, stage.reason))
+
+
+def _evaluate_with_strides(call: Call, operands: Sequence[Any]) -> Outputs:
+    """With the strides that a kernel would give, which the next call's plan depends on."""
+    return [
+        y if y.stride() == spec.strides else y.new_empty_strided(spec.shape, spec.strides).copy_(y)
+        for y, spec in zip(evaluate(call, operands, traced=True), call.outputs, strict=True)
+    ]
+
+
+def _apply_to_subclasses(call: Call, operands: Sequence[Any], backend: str) -> Outputs:
+    """Those that override nothing run the kernels, and results keep the most derived."""
+    kinds = [type(x) for x in operands if isinstance(x, Tensor) and internals.propagates(type(x))]
+    with internals.without_subclass_functions():
+        bare = [x.as_subclass(Tensor) if isinstance(x, Tensor) else x for x in operands]
+    kind = max(kinds, key=lambda kind: len(kind.__mro__), default=Tensor)
+    return [y if kind is Tensor else y.as_subclass(kind) for y in apply(call, bare, backend)]

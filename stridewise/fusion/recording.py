@@ -1,0 +1,268 @@
+"""One run of a function on stand-ins, followed through the tree of known recordings."""
+
+import math
+import traceback
+from collections.abc import Callable, Container, Sequence
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, get_default_dtype, is_autocast_enabled, is_grad_enabled
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_internals as internals
+from ..autograd.execution import signature
+from ..formula.call import CPU
+from ..formula.dtypes import number_dtype
+from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled, pop_function_mode, push_function_mode
+from . import independent
+from .operands import has_symbolic_sizes, unsupported
+from .program import observer
+from .refusal import Unknown, refuse, refuse_without_grad, users_line
+from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
+from .stand_ins import ENDED, METADATA, StandIn
+from .tensor_graph import Meta
+from .tree import LARGE, NOT_RECORDED, ROOT, SEQUENCES, Builder, Node, Operation, Pattern, nodes, reads_of
+
+MAX_OPERATIONS = 1000
+_CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
+_known_node, _known_spelling = nodes.get, KNOWN.get
+_UNHELD = (lambda items: getrefcount(items[0]))([object()])  # the references to what only a list holds
+_idle: list["Recording"] = []  # `pop` and `append` are atomic, so a thread has its recording to itself
+
+
+def current() -> "Recording | None":
+    """The recording that would see a torch call."""
+    return next((mode for mode in reversed(internals.function_modes()) if type(mode) is Recording), None)
+
+
+def begin(inputs: list[Any], layout: Any, nested: Container[int] = ()) -> "Recording":
+    """Start with these arguments in the first slots. `layout` is their signature, if they have one.
+
+    `nested` has the ids of more arguments, which the function is given as they are, inside its containers.
+    """
+    try:
+        recording = _idle.pop()
+    except IndexError:
+        recording = Recording()
+    if layout is None:
+        recording.level = internals.transform_level()
+        # `explain` takes a path of its own, on which each operation notes its line.
+        layout = (*map(recording.described, inputs), observer.get() and object())
+    key = (layout, get_default_dtype(), is_grad_enabled(), is_forward_grad_enabled())
+    node = _known_node(key) or nodes.put(key, ROOT.with_inputs([recording.meta_of(x) for x in inputs], True))
+    recording.node, recording.inputs, recording.key, recording.nested = node, inputs, key, nested
+    if len(recording.stand_ins) < node.slots:
+        recording.grow()
+    return recording
+
+
+class Recording(TorchFunctionMode):
+    """Between calls it holds only its stand-ins."""
+
+    def __init__(self) -> None:
+        self.stand_ins: list[StandIn] = []  # by slot
+        self.node = ROOT
+        self.key: tuple[Any, ...] = ()  # of the first node
+        self.inputs: list[Any] = []  # tensors and numbers, in the order in which they were met
+        self.nested: Container[int] = ()
+        self.slots: dict[int, int] = {}  # of the real tensors that the function itself holds, by id
+        self.real: dict[int, Tensor] = {}  # those tensors, by slot
+        self.builder: Builder | None = None
+        self.level = 0  # of `torch.func`, outside the function
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        push_function_mode(self)
+        try:
+            return function(*args, **kwargs)
+        except ValueError as error:  # `vmap` wraps a stand-in in C++, unseen, and fails to find its dimension
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if internals.is_wrapping_for_vmap(frame) and any(type(x) is StandIn for x in frame.f_locals.values()):
+                refuse("`vmap` inside the function: apply it to the fused function", frame)
+            raise
+        finally:
+            pop_function_mode()
+
+    def end(self) -> None:
+        """A stand-in that the function has stored away becomes real if it can, and is never used again."""
+        if self.held():
+            independent.settle(self)
+            for slot in self.held():
+                vars(self.release(slot))["recording"] = ENDED
+        self.inputs, self.nested, self.builder, self.level = [], (), None, 0
+        if self.real:
+            self.slots, self.real = {}, {}
+        _idle.append(self)
+
+    def held(self) -> list[int]:
+        """The slots whose stand-ins something else refers to."""
+        stand_ins = self.stand_ins
+        return [slot for slot in range(self.node.slots) if getrefcount(stand_ins[slot]) > _UNHELD]
+
+    def release(self, slot: int) -> StandIn:
+        released, self.stand_ins[slot] = self.stand_ins[slot], StandIn.make(self, slot)
+        return released
+
+    def grow(self) -> None:
+        self.stand_ins += [StandIn.make(self, slot) for slot in range(len(self.stand_ins), self.node.slots)]
+
+    def meta(self, slot: int) -> Meta | None:
+        return self.node.meta(slot)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        spelling = _known_spelling(func)
+        if spelling is None or not spelling.passes_numbers:
+            if func in READS_ONLY_METADATA:
+                func, args, kwargs = READS_ONLY_METADATA[func](*args, **kwargs or {})
+            if (spelling := _known_spelling(func) or spelling_of(func)) is None:
+                return self._not_known(func, args, kwargs or {})
+        numbers: list[Any] = []
+        patterns: list[Pattern] = []
+        keywords: tuple[Any, ...] = ()
+        try:
+            for x in args:
+                if type(x) is StandIn and x.recording is self:
+                    patterns.append(x.slot)
+                elif type(x) is float and spelling.passes_numbers and x not in spelling.constants:
+                    patterns.append(float)
+                    numbers.append(x)
+                else:
+                    patterns.append(self._pattern(x, spelling, numbers))
+            if kwargs:
+                keywords = tuple([(name, self._pattern(x, spelling, numbers)) for name, x in kwargs.items()])
+        except Unknown as unknown:
+            return independent.run(self, f"`{name_of(func)}` with {unknown}", func, args, kwargs or {})
+        key = (
+            self.node,
+            func,
+            is_grad_enabled(),
+            is_forward_grad_enabled(),
+            is_any_autocast_enabled() and is_autocast_enabled("cuda"),
+            tuple(patterns),
+            keywords,
+        )
+        node = _known_node(key) or self._branch(key, numbers)
+        if node is NOT_RECORDED:
+            return independent.run(self, f"`{name_of(func)}`", func, args, kwargs or {})
+        if numbers:
+            self.inputs += numbers
+        if node.rules:
+            self._apply_rules(node)
+        self.node, result = node, node.result
+        if len(self.stand_ins) < node.slots:
+            self.grow()
+        if type(result) is int:
+            return self.real[result] if result in self.real else self.stand_ins[result]
+        return tuple([self.real.get(slot, self.stand_ins[slot]) for slot in result])  # type: ignore[union-attr]
+
+    def _apply_rules(self, node: Node) -> None:
+        try:
+            for place, rule, dtype in node.rules:
+                self.inputs[place] = rule(dtype, self.inputs[place])
+        except Exception:  # which the function may catch, to go another way
+            del self.inputs[self.node.inputs :]
+            self.builder = None
+            raise
+
+    def _not_known(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
+        if name in METADATA and args and func.__name__ != "__set__":
+            if type(args[0]) is StandIn:
+                return METADATA[name](args[0].recording.meta(args[0].slot), *args[1:], **kwargs)
+            return func(*args, **kwargs)
+        return independent.run(self, independent.describe(func), func, args, kwargs)
+
+    def _pattern(self, x: Any, spelling: Spelling, numbers: list[Any]) -> Pattern:
+        kind = type(x)
+        if kind is int or kind is float:
+            if not spelling.passes_numbers or x in spelling.constants:
+                return kind, x
+            numbers.append(x)
+            return kind if kind is float or -(2**63) <= x < 2**63 else LARGE
+        if isinstance(x, Tensor):
+            return self.slot_of(x)
+        if kind in _CONSTANTS:
+            return kind, x
+        if kind in SEQUENCES or kind is slice:
+            items = (x.start, x.stop, x.step) if kind is slice else x
+            return kind, *[self._pattern(item, spelling, numbers) for item in items]
+        if isinstance(x, (np.generic, int, float)):  # or a subclass, such as an enum
+            plain = x.item() if isinstance(x, np.generic) else float(x) if isinstance(x, float) else int(x)
+            if type(plain) in _CONSTANTS:
+                return self._pattern(plain, spelling, numbers)
+        raise Unknown(f"an argument of type {kind.__name__}")
+
+    def slot_of(self, tensor: Tensor) -> int:
+        """A real tensor becomes an input when it is first met."""
+        if type(tensor) is StandIn:
+            if tensor.recording is not self:
+                tensor.recording.meta(tensor.slot)
+                refuse("a tensor of another fused call that is still running")
+            return tensor.slot
+        if (slot := self.slots.get(id(tensor))) is None:
+            is_argument = id(tensor) in self.nested
+            key = (self.node, is_argument, signature((tensor,)) or self.described(tensor))
+            slot = self.slots[id(tensor)] = self.node.slots
+            self.node = _known_node(key) or nodes.put(key, self.node.with_inputs([self.meta_of(tensor)], is_argument))
+            self.real[slot] = tensor
+            self.inputs.append(tensor)
+            self.grow()
+        return slot
+
+    def described(self, x: Any) -> Any:
+        """In place of a signature."""
+        return type(x), self.meta_of(x), type(x) is int and not -(2**63) <= x < 2**63
+
+    def meta_of(self, x: Any) -> Meta | None:
+        if not isinstance(x, Tensor):
+            return Meta((), (), number_dtype(x), CPU)
+        # A transform that began inside the function would unwrap a stand-in.
+        if unsupported((x,)) or has_symbolic_sizes((x,)) or internals.transform_level(x) > self.level:
+            return None
+        return Meta(tuple(x.shape), x.stride(), x.dtype, x.device)
+
+    def built(self) -> Builder:
+        self.builder = self.builder or Builder()
+        self.builder.catch_up(self.node, self.inputs)
+        return self.builder
+
+    def _branch(self, key: tuple[Any, ...], numbers: list[Any]) -> Node:
+        """Decide about an operation that no run has made at this point."""
+        operation = Operation(*key[1:])
+        reads = reads_of(operation)
+        real = {slot: x for slot, x in self.real.items() if reads >> slot & 1}
+        is_dependent = reads & self.node.dependent
+        grad_before, forward_grad_before = self.key[-2:]
+        if grad_before > operation.grad or forward_grad_before > operation.forward_grad:
+            return refuse_without_grad() if is_dependent else nodes.put(key, NOT_RECORDED)
+        if not is_dependent:
+            writes = KNOWN[operation.func].in_place or ("inplace", (bool, True)) in operation.kwargs
+            if writes or not reads or any(type(x) not in internals.ORDINARY_TYPES for x in real.values()):
+                return nodes.put(key, NOT_RECORDED)
+        try:
+            if any(self.meta(slot) is None for slot in real):
+                raise Unknown("a tensor from outside its arguments whose dtype, layout or transform no kernel takes")
+            builder = self.built()
+            if builder.operations >= MAX_OPERATIONS:
+                raise Unknown(f"more than {MAX_OPERATIONS} operations")
+            line = " at {}:{}".format(*users_line()) if observer.get() else ""
+            node = builder.extend(operation, reads, self.inputs + numbers, line)
+            if not is_dependent and any(map(_may_be_a_size, node.metas)):
+                raise Unknown  # PyTorch reads a size in C++, where no mode could supply its value
+        except Unknown as unknown:
+            self.builder = None  # it may hold half of the operation
+            return refuse(str(unknown)) if is_dependent else nodes.put(key, NOT_RECORDED)
+        except Exception:
+            self.builder = None
+            raise
+        builder.node = nodes.put(key, node)
+        return builder.node
+
+
+def _may_be_a_size(meta: Meta | None) -> bool:
+    return meta is not None and not meta.dtype.is_floating_point and math.prod(meta.shape) == 1
+
+
+# Dynamo may be watching a caller, or a compiled function that is called from a fused one.
+internals.never_compile_alone(Recording.__torch_function__)

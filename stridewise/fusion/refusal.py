@@ -1,0 +1,39 @@
+"""The error for what `fuse` does not know, with the user's line."""
+
+import linecache
+import sys
+from types import FrameType
+from typing import NoReturn
+
+from torch.autograd import Function
+
+_LIBRARIES = ("torch", "stridewise")
+
+
+class Unknown(Exception):
+    """An operation that cannot be part of a formula. It is refused only if it depends on the arguments."""
+
+
+def refuse(what: str, frame: FrameType | None = None) -> NoReturn:
+    path, line = users_line(frame)
+    source = linecache.getline(path, line).strip()
+    # Not a TypeError, which Python's operators would replace with their own message.
+    raise NotImplementedError(f'sw.fuse cannot fuse {what}\n  File "{path}", line {line}\n    {source}') from None
+
+
+def refuse_without_grad() -> NoReturn:
+    """For a block that turned autograd off. A custom backward would silently be lost."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.fuse":
+        if frame.f_code is Function.apply.__code__:
+            refuse(f"the custom `autograd.Function` `{frame.f_locals['cls'].__name__}`", frame)
+        frame = frame.f_back
+    refuse("a `no_grad` or `inference_mode` block: use `detach`")
+
+
+def users_line(frame: FrameType | None = None) -> tuple[str, int]:
+    """The innermost file and line that are not PyTorch's or ours."""
+    frame = frame or sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

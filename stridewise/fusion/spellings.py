@@ -1,0 +1,228 @@
+"""The torch functions, methods and operators that a recording knows, by name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formula.operations import OPERATIONS
+from . import views
+from .elementwise import cast, clone, copy_into, emit, filled, like, overwrite
+from .refusal import Unknown
+from .tensor_graph import Traced
+
+
+class Spelling(NamedTuple):
+    add: Callable[..., Any]  # takes the function's own arguments, with `Traced` tensors
+    passes_numbers: bool  # they are values; otherwise sizes or dimensions, which are part of the recording
+    constants: tuple[int, ...] = ()  # the values that are not passed, since they have a cheaper form
+    in_place: bool = False
+
+
+# Only PyTorch's own functions get in, so this stays small.
+KNOWN: dict[Callable[..., Any], Spelling] = {}
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", None) or repr(func)
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[no-any-return]
+
+
+def spelling_of(func: Any) -> Spelling | None:
+    name = name_of(func)
+    if (
+        not (getattr(func, "__module__", None) or "torch").startswith("torch")
+        or getattr(func, "__name__", "") == "__set__"
+    ):
+        return None
+    base = "where_method" if func is Tensor.where else name.strip("_")
+    in_place, reflected = name.endswith("_") and not name.startswith("_"), name.startswith("__r")
+    if name.startswith("__i") and base[1:] in _OF_VALUES:
+        base, in_place = base[1:], True
+    if reflected:
+        base = "reflected_div" if base in ("rdiv", "rtruediv") else base[1:]
+    if name == "copy_":
+        return KNOWN.setdefault(func, Spelling(copy_into, True, in_place=True))
+    if base in _OF_VALUES:
+        add = partial(_of_values, _OF_VALUES[base], reflected, in_place)
+        return KNOWN.setdefault(func, Spelling(add, True, (2, 3) if base == "pow" else (), in_place))
+    if in_place or name in ("__bool__", "__int__", "__float__") or not (base in _OF_SHAPES or base in views.VIEWS):
+        return None
+    return KNOWN.setdefault(func, Spelling(_OF_SHAPES.get(base) or partial(views.view, func), False))
+
+
+def _of_values(
+    add: Callable[..., Traced], reflected: bool, in_place: bool, *args: Any, inplace: bool = False, **kwargs: Any
+) -> Traced:
+    kwargs = kwargs and {key: x for key, x in kwargs.items() if x is not None}
+    result = add(*(args[::-1] if reflected else args), **kwargs)
+    return overwrite(args[0], result) if in_place or inplace else result
+
+
+def _check_device(input: Traced, device: Any) -> None:
+    if device is not None and str(device) not in (str(input.meta.device), input.meta.device.type):
+        raise Unknown(f"a move to {device!r}")
+
+
+def _is_cpu_scalar(input: Traced) -> bool:
+    return input.meta.device.type == "cpu" and not input.meta.shape
+
+
+def _to(
+    input: Traced, *args: Any, non_blocking: bool = False, copy: bool = False, memory_format: Any = None, **kwargs: Any
+) -> Traced:
+    for wanted in (*args, *kwargs.values()):
+        if isinstance(wanted, (torch.dtype, type)):
+            input = cast(input, _PYTHON_TYPES.get(wanted, wanted))  # type: ignore[arg-type]
+        elif isinstance(wanted, torch.device) and wanted.index is not None and _is_cpu_scalar(input):
+            input = Traced(input.graph, input.meta._replace(device=wanted), input.value)  # it is passed by value
+        else:
+            _check_device(input, wanted)
+    if copy or (memory_format and like(input, None, memory_format) != like(input, None)):
+        return clone(input, memory_format=memory_format)
+    return input
+
+
+def _full_like(
+    input: Traced, fill_value: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None
+) -> Traced:
+    _check_device(input, device)
+    return filled(input, fill_value, like(input, _PYTHON_TYPES.get(dtype, dtype), memory_format))
+
+
+def _scaled(name: str, input: Any, other: Any, *, alpha: Any = None) -> Traced:
+    return emit(name, input, other) if alpha is None else emit(f"{name}_scaled", input, other, alpha)
+
+
+def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Traced:
+    return emit(f"{rounding_mode}_divide" if rounding_mode else "div", input, other)
+
+
+def _clamp(input: Traced, min: Any = None, max: Any = None) -> Traced:
+    if min is None or max is None:
+        return emit("clamp_max", input, max) if min is None else emit("clamp_min", input, min)
+    return emit("clamp", input, min, max)
+
+
+def _extremum(name: str, input: Traced, other: Any = None) -> Traced:
+    if not isinstance(other, Traced):
+        raise Unknown(f"the reduction `{name}`")
+    return emit(f"{name}imum", input, other)
+
+
+def _invert(input: Traced) -> Traced:
+    return emit("xor", input, True if input.meta.dtype == torch.bool else -1)
+
+
+def _direct(name: str, /, *args: Any, **kwargs: Any) -> Traced:
+    """An operation that has PyTorch's name takes its operands in PyTorch's order."""
+    if not kwargs and name != "where":
+        return emit(name, *args)
+    keywords = ("condition", "input", "self", "other", "exponent", "values", "end", "weight", "min", "max")
+    if unknown := kwargs.keys() - keywords:
+        raise Unknown(f"`{name}` with the argument `{unknown.pop()}`")
+    if name == "where" and len(args) + len(kwargs) == 1:
+        raise Unknown("`where` of a condition alone")
+    return emit(name, *args, *(kwargs[keyword] for keyword in keywords if keyword in kwargs))
+
+
+def _logical(name: str) -> Callable[..., Traced]:
+    return lambda input, other: emit(name, emit("ne", input, 0), emit("ne", other, 0))
+
+
+_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
+_CASTS |= {"bool": torch.bool, "byte": torch.uint8, "char": torch.int8, "short": torch.int16}
+_CASTS |= {"int": torch.int32, "long": torch.int64}
+
+_PYTHON_TYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+# By the name of a torch function, method or operator, without its underscores.
+_OF_SHAPES: dict[str, Callable[..., Any]] = {
+    **{name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
+    **dict.fromkeys(("cat", "concat", "concatenate"), views.cat),
+    "stack": views.stack,
+    "repeat_interleave": views.repeat_interleave,
+    "detach": views.detach,
+    "clone": clone,
+    "to": _to,
+    "type": lambda input, dtype: _to(input, dtype),
+}
+_OF_VALUES: dict[str, Callable[..., Any]] = {
+    **{name: partial(_direct, name) for name in OPERATIONS},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
+    **{f"bitwise_{name}": partial(_direct, name) for name in ("and", "or", "xor")},
+    "add": partial(_scaled, "add"),
+    "sub": partial(_scaled, "sub"),
+    "rsub": lambda input, other, *, alpha=None: _scaled("sub", other, input, alpha=alpha),
+    "div": _div,
+    "gt": lambda input, other: emit("lt", other, input),
+    "ge": lambda input, other: emit("le", other, input),
+    "max": partial(_extremum, "max"),
+    "min": partial(_extremum, "min"),
+    "square": lambda input: emit("pow", input, 2),
+    "invert": _invert,
+    "logical_not": lambda input: emit("eq", input, 0),
+    "isnan": lambda input: emit("ne", input, input),
+    "gelu": lambda input, approximate="none": emit({"none": "gelu", "tanh": "tanh_gelu"}[approximate], input),
+    "softplus": lambda input, beta=1.0, threshold=20.0: emit("softplus", input, beta, threshold),
+    "clamp": _clamp,
+    "where": partial(_direct, "where"),
+    "where_method": lambda input, condition, other: emit("where", condition, input, other),
+    "positive": lambda input: input,
+    "zeros_like": partial(_full_like, fill_value=0),
+    "empty_like": partial(_full_like, fill_value=0),
+    "ones_like": partial(_full_like, fill_value=1),
+    "full_like": _full_like,
+}
+_ALIASES = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide true_divide truediv",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "atan2": "arctan2",
+    "neg": "negative",
+    "abs": "absolute",
+    "sign": "sgn",
+    "sigmoid": "special_expit",
+    "erf": "special_erf",
+    "expm1": "special_expm1",
+    "log1p": "special_log1p",
+    "clamp": "clip",
+    "invert": "bitwise_not",
+    "positive": "pos",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "ne": "not_equal",
+}
+_OF_VALUES |= {alias: _OF_VALUES[name] for name, aliases in _ALIASES.items() for alias in aliases.split()}
+
+
+def _to_like(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    other = args[0] if args else kwargs.pop("other", None)
+    if isinstance(other, Tensor):
+        args = (other.device, other.dtype, *args[1:])
+    return Tensor.to, (input, *args), kwargs
+
+
+def _shaped_like(func: Any) -> Callable[..., tuple[Any, ...]]:
+    return lambda input, other: (func, (input, other.shape), {})
+
+
+def _made_like(func: Any) -> Callable[..., tuple[Any, ...]]:
+    return lambda like, *args, **kwargs: (func, (torch.empty(0, dtype=like.dtype, device=like.device), *args), kwargs)
+
+
+# Each gives the same call as a function, arguments and keywords, without the tensor whose values do not matter.
+READS_ONLY_METADATA: dict[Any, Callable[..., tuple[Any, ...]]] = {
+    **dict.fromkeys((Tensor.to, Tensor.type_as), _to_like),
+    **{getattr(Tensor, f"{name}_as"): _shaped_like(getattr(Tensor, name)) for name in ("view", "reshape", "expand")},
+    **{
+        func: _made_like(func)
+        for func in (Tensor.new_tensor, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty)
+    },
+}

@@ -1,0 +1,221 @@
+"""A recorded function as a graph of tensors: a formula's steps, and three more kinds that lowering removes.
+
+A step stands for a tensor's elements in row-major order, and an elementwise step's arguments are as long as it is.
+So a reshape needs no step, and a broadcast needs one.
+
+- "view" takes elements from its argument, at an offset and strides (`Strided`).
+- "cat" joins its arguments (`Joined`).
+- "torch" is computed by PyTorch, between two calls (`Computed`).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..formula import numbers
+from ..formula.call import CPU
+from ..formula.dtypes import DIMENSIONED, NUMBER, ZERO_DIM, Kind, number_dtype
+from ..formula.graph import Graph, Number, Step, Value
+from ..formula.operations import TypedValue
+from ..formula.shapes import Shape, broadcast_strides, dense_strides
+
+T = TypeVar("T")
+
+
+class Meta(NamedTuple):
+    """What the plain function's tensor would say of itself."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Strided(NamedTuple):
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @classmethod
+    def of(cls, offset: int, shape: Shape, strides: Shape, source_length: int) -> Strided | None:
+        """With as few dimensions as possible, or None if it takes every element in order."""
+        dims: list[tuple[int, int]] = []
+        for size, stride in zip(shape, strides, strict=True):
+            if dims and dims[-1][1] == size * stride:
+                dims[-1] = dims[-1][0] * size, stride
+            elif size != 1:
+                dims.append((size, stride))
+        if not offset and (dims or [(1, 1)]) == [(source_length, 1)]:
+            return None
+        return cls(offset, tuple(size for size, _ in dims), tuple(stride for _, stride in dims))
+
+    @classmethod
+    def broadcasting(cls, own_shape: Shape, shape: Shape) -> Strided | None:
+        return cls.of(0, shape, broadcast_strides(shape, own_shape, dense_strides(own_shape)), math.prod(own_shape))
+
+
+class View(NamedTuple):
+    strided: Strided | None
+    take: Callable[[Tensor], Tensor]  # the same view of a real tensor
+
+
+class Whole(NamedTuple):
+    """A step as a real tensor, or a view of that."""
+
+    step: int
+    meta: Meta
+    views: tuple[Callable[[Tensor], Tensor], ...] = ()
+    result: int | None = None  # tells a function's results from equal values, with which they share no memory
+
+
+class Computed(NamedTuple):
+    function: Callable[..., Tensor]
+    operands: tuple[Whole, ...]
+    meta: Meta
+
+
+class Joined(NamedTuple):
+    dim: int
+    sizes: Shape  # of the parts, along `dim`
+    by_torch: Computed  # in case no call can hold the parts
+
+
+class NumberRule(NamedTuple):
+    """How the number at a place among the inputs is checked and converted, on every call."""
+
+    place: int
+    rule: numbers.Rule
+    dtype: torch.dtype
+
+
+@dataclass(eq=False, slots=True)
+class Passed:
+    """A number that is passed at launch, so that a new value compiles nothing."""
+
+    graph: TensorGraph
+    place: int
+    number: Number  # on this call
+    dtype: torch.dtype
+    is_large: bool  # beyond int64
+
+    @property
+    def meta(self) -> Meta:
+        return Meta((), (), self.dtype, CPU)
+
+    @property
+    def kind(self) -> Kind:
+        return self.dtype, NUMBER
+
+
+class Traced:
+    """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
+
+    __slots__ = ("_root", "graph", "held", "is_input", "kind", "meta", "views")
+
+    def __init__(self, graph: TensorGraph, meta: Meta, held: Value, is_input: bool = False) -> None:
+        self.graph, self.meta, self.held, self.is_input = graph, meta, held, is_input
+        self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
+        self._root: Traced | None = None
+        self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
+        graph.describe(held, meta)
+
+    @property
+    def root(self) -> Traced:
+        return self._root or self
+
+    @property
+    def value(self) -> Value:
+        """A computed half is held in fp32, unrounded."""
+        value = (self._root or self).held
+        for view in self.views:
+            if view.take is Tensor.detach:
+                value = value.apply("detach")
+            value = self.graph.view(value, view.strided, self.meta.device)
+        return value
+
+    @property
+    def rounded(self) -> Value:
+        return self.value.to(self.meta.dtype)
+
+    def viewed(self, view: View, meta: Meta) -> Traced:
+        other = Traced(self.graph, meta, self.root.held)
+        other._root, other.views = self.root, (*self.views, view)
+        self.graph.describe(other.value, meta)
+        return other
+
+    def as_view_of_root(self, result: int | None = None) -> Whole:
+        root = self.root
+        views = tuple(view.take for view in self.views)
+        return Whole(root.rounded.index, root.meta, views, None if root.is_input else result)
+
+    def whole(self) -> Whole:
+        """Its own elements, in any layout, for PyTorch to read."""
+        if self.root.is_input:
+            return self.as_view_of_root()
+        meta = self.meta._replace(strides=dense_strides(self.meta.shape)) if self.views else self.meta
+        return Whole(self.rounded.index, meta)
+
+
+class TensorGraph(Graph):
+    def __init__(self) -> None:
+        super().__init__()
+        self.described: dict[
+            int, tuple[Meta, str]
+        ] = {}  # the steps that are tensors of the function, and their origins
+        self.tensors: set[int] = set()  # the places of the inputs that are not numbers
+        self.rules: list[NumberRule] = []
+        self.origin = "an argument"  # of the operation being added
+        self.autocast = False  # whether GPU autocast is on for it
+        self._varies: list[bool] = []
+        self._answers: dict[tuple[Any, ...], Any] = {}
+
+    def once(self, function: Callable[..., T], *args: Hashable) -> T:
+        """Most of a function's operations have the same layouts and dtypes, which need working out only once."""
+        if (answer := self._answers.get((function, args), self)) is self:
+            answer = self._answers[function, args] = function(*args)
+        return answer  # type: ignore[no-any-return]
+
+    def describe(self, value: Value, meta: Meta) -> None:
+        self.described.setdefault(value.index, (meta, self.origin))
+
+    def tensor(self, place: int, meta: Meta) -> Traced:
+        self.tensors.add(place)
+        return Traced(self, meta, self.input(place, meta.dtype), is_input=True)
+
+    def varies(self, index: int) -> bool:
+        """Whether a step depends on a tensor, and not on numbers alone."""
+        varies = self._varies
+        while len(varies) <= index:
+            op, args, _, detail = self.steps[len(varies)]
+            is_tensor = detail[0] in self.tensors if op == "input" else op in ("cat", "torch")
+            varies.append(is_tensor or True in map(varies.__getitem__, args))
+        return varies[index]
+
+    def view(self, value: Value, strided: Strided | None, device: torch.device) -> Value:
+        if strided is None or not self.varies(value.index):
+            return value
+        viewed = self.add(Step("view", (value.index,), value.dtype, strided))
+        if viewed.index not in self.described:
+            self.describe(viewed, Meta(strided.shape, dense_strides(strided.shape), value.dtype, device))
+        return viewed
+
+    def operand(self, x: Traced | Passed | Number, shape: Shape, rule: numbers.Rule, dtype: torch.dtype) -> TypedValue:
+        """A tensor broadcast to `shape`, or a number by its rule for an operation in `dtype`."""
+        if isinstance(x, Traced):
+            value, own = x.value, x.meta.shape
+            if own != shape:
+                value = self.view(value, self.once(Strided.broadcasting, own, shape), x.meta.device)
+            return TypedValue(value, *x.kind)
+        if isinstance(x, Passed):
+            value = self.input(x.place, number_dtype(rule(dtype, x.number)))
+            if x.is_large or rule is not numbers.operand:
+                self.rules.append(NumberRule(x.place, rule, dtype))
+            return TypedValue(value, *x.kind)
+        number = rule(dtype, x)
+        return TypedValue(self.constant(number, number_dtype(number)), number_dtype(x), NUMBER)
