@@ -94,6 +94,10 @@ def transform_level(tensor: Tensor | None = None) -> int:
     return (_functorch.maybe_current_level() or 0) if tensor is None else _functorch.maybe_get_level(tensor)
 
 
+def is_aten_operator(func: Any) -> bool:
+    return getattr(func, "__module__", None) == "torch._ops.aten"
+
+
 def is_wrapping_for_vmap(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_add_batch_dim"
 
@@ -128,6 +132,15 @@ def propagates(subclass: type[Tensor]) -> bool:
 def is_wrapper_subclass(tensor: Tensor) -> bool:
     """Whether it holds other tensors, as a DTensor does."""
     return hasattr(tensor, "__tensor_flatten__")
+
+
+def unknown_to_fake_mode(tensor: Tensor) -> Tensor:
+    """For a fake tensor, another like it to which its mode holds no weak reference."""
+    if not isinstance(tensor, FakeTensor):
+        return tensor
+    with _unobserved():
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return FakeTensor(tensor.fake_mode, meta.requires_grad_(tensor.requires_grad), tensor.device)
 
 
 def view_base(tensor: Tensor) -> Tensor:

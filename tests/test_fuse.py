@@ -127,6 +127,7 @@ def test_a_cast_rounds_and_other_steps_do_not(backend):
     [
         lambda y, a: y.to(torch.bfloat16).float(),
         lambda y, a: y.float(),
+        lambda y, a: y.to(torch.float32, False, True),
         lambda y, a: y.to(a).double(),
         lambda y, a: y.half().float(),
         lambda y, a: y.type_as(a) - a,
@@ -225,6 +226,12 @@ class Identity(torch.autograd.Function):
         return x
 
 
+class Ignoring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.ones(3, device=DEVICE)
+
+
 WEIGHT = torch.ones(3, device=DEVICE)
 
 
@@ -253,6 +260,7 @@ WEIGHT = torch.ones(3, device=DEVICE)
         (lambda x: sw.softmax(x), "`softmax`"),
         (lambda x: F.dropout(x), "`dropout`"),
         (lambda x: Custom.apply(x), "`autograd.Function` `Custom`"),
+        (lambda x: x + Ignoring.apply(x), "`autograd.Function` `Ignoring`"),
         (lambda x: Identity.apply(x * 2), "`autograd.Function` `Identity`"),
         (lambda x: x * Custom.apply(WEIGHT + 1), "`autograd.Function` `Custom`"),
     ],
@@ -315,3 +323,13 @@ def test_cheap_gelu_exp_and_softplus_of_halves(dtype):
     x = torch.linspace(-9, 9, 4000, device=DEVICE).to(dtype).requires_grad_()
     for function in (F.gelu, torch.exp, F.softplus):
         check_against_float64(sw.fuse(function), function, [x])
+
+
+@pytest.mark.no_kernels
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn, torch.uint16], ids=str)
+def test_dtypes_without_kernels_go_to_pytorch(dtype):
+    fused, x = sw.fuse(lambda x: x.to(torch.complex64).view(x.shape[0], 1) * 2), torch.ones(2, device=DEVICE).to(dtype)
+    with sw.backend("auto"):
+        assert fused(x).tolist() == [[2], [2]]
+    with pytest.raises(NotImplementedError, match=str(dtype)):
+        fused(x)

@@ -14,11 +14,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import stridewise as sw
 from stridewise import cache
+from stridewise.fusion import tree
 from stridewise.kernels import compiler
 
 from .helpers import DEVICE, assert_equal, check_against_float64, randn, tensor
@@ -374,3 +376,50 @@ def test_a_compiled_helper_joins_the_recording():
     with sw.backend("eager"):
         for _ in range(2):
             assert_close(sw.fuse(lambda x: helper(x + 1) * x)(x), (x + 1).sin() * 2 * x)
+
+
+def test_a_value_that_was_needed_early_is_the_one_that_the_kernel_reads(backend):
+    weight, kept = tensor([1.0, 2.0], grad=True), {}
+
+    def function(x):
+        scale = weight / 3
+        later = scale + 1
+        y = x * scale * later
+        scale.register_hook(lambda g: g * 5)
+        kept["stored"] = stored = later * 2
+        return y + x * stored, stored
+
+    found = []
+    for f in (sw.fuse(function), sw.fuse(function), function):
+        y, stored = f(tensor([3.0, 4.0]))
+        assert stored is kept["stored"]
+        found.append((y, torch.autograd.grad(y.sum(), (weight, stored))))
+    assert_close(found[:2], [found[2]] * 2)
+    assert sw.explain(sw.fuse(lambda x: x * (weight * 2).cumsum(0)), weight).forward_bytes
+    traced = make_fx(sw.fuse(lambda x: x * (weight * 2).cumsum(0)))(weight + 1)
+    assert_close(traced(weight * 3), weight * 3 * (weight * 2).cumsum(0))
+
+
+def test_another_librarys_operator_is_not_taken_for_pytorchs():
+    library = torch.library.Library("stridewise_tests", "FRAGMENT")
+    library.define("relu(Tensor x) -> Tensor")
+    library.impl("relu", lambda x: x * 100, "CompositeExplicitAutograd")
+    relu, x = torch.ops.stridewise_tests.relu, tensor([-1.0])
+    assert sw.fuse(lambda y: y + relu(x))(x * 2).item() == -102
+    with pytest.raises(NotImplementedError, match="`relu`"):
+        sw.fuse(relu)(x)
+
+
+@pytest.mark.no_kernels
+def test_a_repeated_call_builds_nothing_and_explain_keeps_nothing(monkeypatch):
+    def calls():
+        layer(x), sw.lstm_gates(x, x[:1]), sw.add_(x, 2, alpha=3), sw.fuse(lambda x: (1 - x) * x**2 / 3.0)(x)
+
+    layer, x = Layer(), randn(4)
+    with sw.backend("eager"):
+        calls()
+        monkeypatch.setattr(cache.Section, "put", lambda *_: pytest.fail("something new was cached"))
+        calls()
+        monkeypatch.undo()
+        monkeypatch.setattr(tree.nodes, "put", lambda *_: pytest.fail("the tree grew"))
+        sw.explain(calls)

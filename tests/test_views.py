@@ -277,3 +277,30 @@ def test_elements_of_a_cpu_tensor_are_passed_by_value_beside_a_gpus():
     assert (len(launch.space.ports), len(launch.scalars)) == (2, 4)
     if DEVICE == "cuda":
         check_against_float64(sw.fuse(denoise), denoise, [randn(64, grad=True), schedule, scale])
+
+
+@pytest.mark.parametrize("name", ["uneven cat", "write"])
+def test_a_result_of_a_split_can_be_written_before_its_backward(backend, name):
+    def function(x):
+        y = torch.cat([x[:1] * 2, x[1:]]) if name == "uneven cat" else x * 2
+        if name == "write":
+            y[:1].mul_(3)
+        return y, y[1:].exp()
+
+    x, found = randn(50, grad=True), []
+    for f in (sw.fuse(function), function):
+        y, z = f(x)
+        found.append(torch.autograd.grad(y.add_(1).sum() + z.sum(), x))
+    assert_close(*found)
+
+
+@pytest.mark.no_kernels
+def test_pieces_do_not_multiply_the_ports_without_bound():
+    def function(a, b, *others):
+        return torch.cat([a, b], 1) + sum(others)
+
+    inputs = doubles((2, 8), (2, 248), *[(2, 256)] * 12)
+    calls = planned_calls(sw.fuse(function), inputs, {})
+    assert [len(call.forward[0].launches[0].space.ports) for call in calls] == [64, 14]
+    with sw.backend("eager"):
+        check_against_float64(sw.fuse(function), function, inputs)

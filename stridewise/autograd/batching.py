@@ -20,7 +20,7 @@ def batched(call: Call, operands: Sequence[Any], dims: Sequence[int | None], siz
         if not has_batch:
             return tuple(Window(start, (Move(), *moves)) for start, moves in spec.windows)
         return tuple(
-            Window((0, *start), (Move(0, 1), *(Move(dim + 1, step) for dim, step in moves)))
+            Window((0, *start), (Move(0, 1), *(Move(dim + 1, stride) for dim, stride in moves)))
             for start, moves in spec.windows
         )
 

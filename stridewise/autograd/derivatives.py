@@ -12,7 +12,7 @@ import torch
 
 from ..cache import Section
 from ..formula.call import Call, Spec, resized
-from ..formula.chain_rule import Key, pull_back, push_forward, replay
+from ..formula.chain_rule import Key, pull_back, push_forward, restate
 from ..formula.dtypes import compute_dtype
 from ..formula.graph import Formula, Graph, Value, compact
 from ..formula.shapes import dense_strides, strides_like
@@ -34,7 +34,7 @@ class _Tensor(NamedTuple):
     """What a derivation needs of a spec. Places are those of the first equal ones."""
 
     dtype: torch.dtype
-    parts: range
+    windows: range
     same_spec: int
     same_elements: int | None  # its shape and windows, if the call reaches each element exactly once
 
@@ -84,7 +84,9 @@ def _derived(derive: Callable[..., Any], call: Call, *flags: Any) -> Any:
     specs = call.inputs + call.outputs
     elements = [(spec.shape, spec.windows) for spec in specs]
     tensors = tuple(
-        _Tensor(spec.dtype, spec.parts, specs.index(spec), elements.index(own) if _each_once(spec, call) else None)
+        _Tensor(
+            spec.dtype, spec.window_numbers, specs.index(spec), elements.index(own) if _each_once(spec, call) else None
+        )
         for spec, own in zip(specs, elements, strict=True)
     )
     count = len(call.inputs)
@@ -94,7 +96,7 @@ def _derived(derive: Callable[..., Any], call: Call, *flags: Any) -> Any:
 
 
 def _each_once(spec: Spec, call: Call) -> bool:
-    return spec.is_covered(call.shape) and len(spec.parts) * math.prod(call.shape) == math.prod(spec.shape)
+    return spec.is_covered(call.shape) and len(spec.window_numbers) * math.prod(call.shape) == math.prod(spec.shape)
 
 
 def _sized(derived: _Derived, call: Call, seeds: Sequence[Spec]) -> Derivative:
@@ -129,7 +131,7 @@ def _tangents(call: _Outline, seeded: Flags) -> _Derived:
     if call.kernel == "softmax" and found:
         found = {(0, 0): stages.through_softmax(found[0, 0])}
     floating = [index for index, output in enumerate(call.outputs) if output.dtype.is_floating_point]
-    results = [stages.parts(found, index, call.outputs[index]) for index in floating]
+    results = [stages.by_window(found, index, call.outputs[index]) for index in floating]
     places = dict(zip(floating, stages.add(results, [len(call.inputs) + index for index in floating]), strict=True))
     return _Derived(tuple(stages.stages), tuple(map(places.get, range(len(call.outputs)))))
 
@@ -141,14 +143,14 @@ def _gradients(call: _Outline, wanted: Flags, seeded: Flags, fused_softmax: bool
     if call.kernel == "softmax" and seeds and not fused_softmax:
         seeds = {(0, 0): stages.through_softmax(seeds[0, 0])}
     found = pull_back(call.formula, stages.values, seeds)
-    reached = {index: stages.parts(found, index, call.inputs[index]) for index, _ in sorted(found) if wanted[index]}
+    reached = {index: stages.by_window(found, index, call.inputs[index]) for index, _ in sorted(found) if wanted[index]}
     places = {0: stages.add_softmax_backward(reached.pop(0)[0])} if fused_softmax and reached else {}
     alike: dict[Any, list[int]] = {}  # equal gradients are written once
-    for index, parts in reached.items():
-        if (place := stages.unchanged_seed(parts, call.inputs[index])) is not None:
+    for index, by_window in reached.items():
+        if (place := stages.unchanged_seed(by_window, call.inputs[index])) is not None:
             places[index] = place
         else:
-            alike.setdefault((call.inputs[index], *(value.index for value in parts)), []).append(index)
+            alike.setdefault((call.inputs[index], *(value.index for value in by_window)), []).append(index)
     firsts = [indices[0] for indices in alike.values()]
     written = stages.add([reached[index] for index in firsts], firsts)
     places |= {index: place for indices, place in zip(alike.values(), written, strict=True) for index in indices}
@@ -163,29 +165,29 @@ class _Stages:
         self.first_seed = len(call.inputs) + len(call.outputs)
         self.stages: list[_Stage] = []
         self.results = self._read(len(call.inputs), (True,) * len(call.outputs))
-        self.values = replay(self.graph, call.formula, self.results if call.saves_outputs else {})
+        self.values = restate(self.graph, call.formula, self.results if call.saves_outputs else {})
 
     def seeds(self, present: Flags) -> dict[Key, Value]:
         return self._read(self.first_seed, present)
 
     def _read(self, first: int, present: Flags) -> dict[Key, Value]:
         return {
-            (index, part): self.graph.input(first + index, tensor.dtype, part)
+            (index, nth): self.graph.input(first + index, tensor.dtype, nth)
             for index, tensor in enumerate(self.given[first : first + len(present)])
             if present[index]
-            for part in tensor.parts
+            for nth in tensor.windows
         }
 
-    def parts(self, found: Mapping[Key, Value], index: int, tensor: _Tensor) -> list[Value]:
+    def by_window(self, found: Mapping[Key, Value], index: int, tensor: _Tensor) -> list[Value]:
         """A value for each window of a tensor, with zeros where none was found."""
         return [
-            found.get((index, part)) or self.graph.constant(0, compute_dtype(tensor.dtype)) for part in tensor.parts
+            found.get((index, nth)) or self.graph.constant(0, compute_dtype(tensor.dtype)) for nth in tensor.windows
         ]
 
-    def unchanged_seed(self, parts: Sequence[Value], tensor: _Tensor) -> int | None:
+    def unchanged_seed(self, by_window: Sequence[Value], tensor: _Tensor) -> int | None:
         """The place of the incoming gradient, if it is the wanted one as it stands."""
-        steps = [value.to(tensor.dtype).step for value in parts]
-        if any(step.op != "input" or step.detail != (steps[0].detail[0], part) for part, step in enumerate(steps)):
+        steps = [value.to(tensor.dtype).step for value in by_window]
+        if any(step.op != "input" or step.detail != (steps[0].detail[0], nth) for nth, step in enumerate(steps)):
             return None
         place: int = steps[0].detail[0]
         return (

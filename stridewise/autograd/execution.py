@@ -11,9 +11,12 @@ from torch.nn import Parameter
 from ..backends import resolve
 from ..cache import Section
 from ..formula.call import Call, Operand, Spec
+from ..formula.dtypes import SUPPORTED
 from ..formula.eager import evaluate, evaluate_into
 from ..kernels.plan import Memory
 from ..kernels.runner import Writer, kernel_writer, memory_of
+
+_SUPPORTED = frozenset(SUPPORTED)
 
 
 class Runner(NamedTuple):
@@ -33,10 +36,10 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
         for x in operands:
             kind = type(x)
             if kind is Tensor or kind is Parameter:
-                address = x.data_ptr()
-                if x.is_neg() or (not address and x.numel()):
+                address, dtype = x.data_ptr(), x.dtype
+                if x.is_neg() or dtype not in _SUPPORTED or (not address and x.numel()):
                     return None
-                parts += (x.shape, x.stride(), x.dtype, x.device, address & 15)
+                parts += (x.shape, x.stride(), dtype, x.device, address & 15)
             elif kind is float or kind is bool or (kind is int and -(2**63) <= x < 2**63):
                 parts += (kind,)
             else:
@@ -47,11 +50,11 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
 
 
 def runner_for(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
-    layout = signature(operands)
-    if layout is None:
+    signatures = signature(operands)
+    if signatures is None:
         return _bind(call, operands, backend)
-    return known_runner((call, backend, layout)) or _runners.put(
-        (call, backend, layout), _bind(call, operands, backend)
+    return known_runner((call, backend, signatures)) or _runners.put(
+        (call, backend, signatures), _bind(call, operands, backend)
     )
 
 

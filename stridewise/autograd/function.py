@@ -32,8 +32,8 @@ class _Job:
 def apply(call: Call, operands: Sequence[Operand], backend: str) -> Sequence[Tensor]:
     """Run a call on any operands, recorded for whichever kinds of differentiation are active."""
     operands = tuple(operands)
-    layout = None if internals.is_intercepted() else signature(operands)
-    runner = layout is not None and known_runner((call, backend, layout))
+    signatures = None if internals.is_intercepted() else signature(operands)
+    runner = signatures is not None and known_runner((call, backend, signatures))
     if not runner:
         operands = tuple(_conforming(call, operands))
         if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
@@ -41,16 +41,18 @@ def apply(call: Call, operands: Sequence[Operand], backend: str) -> Sequence[Ten
         if internals.is_transformed():
             return _Transformable.apply(*operands, _Job(call, backend))  # type: ignore[no-any-return]
         runner = runner_for(call, operands, backend)
-    return run_recorded(runner, operands)
+    return run_differentiably(runner, operands)
 
 
-def run_recorded(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
+def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
     if is_grad_enabled() and any_requires_grad(*operands):
-        return _record(*operands, runner)  # type: ignore[no-any-return]
+        return _apply_plain(*operands, runner)  # type: ignore[no-any-return]
     return runner.run(operands)
 
 
-def write_recorded(call: Call, backend: str, write: Writer, operands: Sequence[Any], originals: Sequence[Any]) -> None:
+def write_differentiably(
+    call: Call, backend: str, write: Writer, operands: Sequence[Any], originals: Sequence[Any]
+) -> None:
     """Overwrite the first operand. The backward reads `originals` in place of the operands."""
     _InPlace.apply(*operands, (call, backend, write, originals))
 
@@ -103,7 +105,7 @@ def _evaluate(derivative: Derivative, pool: list[Any], backend: str) -> list[Ten
     return [None if place is None else pool[place] for place in derivative.results]
 
 
-class _Recorded(Function):
+class _Plain(Function):
     """The plain case, without the host time that `setup_context` costs."""
 
     @staticmethod
@@ -167,4 +169,4 @@ class _Transformable(Function):
         return tuple(y if y.shape == s else y.view(s) for y, s in zip(outputs, shapes, strict=True)), (0,) * len(shapes)
 
 
-_record = internals.direct_apply(_Recorded)
+_apply_plain = internals.direct_apply(_Plain)

@@ -33,11 +33,11 @@ class Spec(NamedTuple):
         return cls((), (), number_dtype(operand))
 
     @property
-    def parts(self) -> range:
+    def window_numbers(self) -> range:
         return range(len(self.windows) or 1)
 
-    def window(self, part: int, shape: Shape) -> Window:
-        return self.windows[part] if self.windows else Window.broadcasting(self.shape, shape)
+    def window(self, nth: int, shape: Shape) -> Window:
+        return self.windows[nth] if self.windows else Window.broadcasting(self.shape, shape)
 
     def is_covered(self, shape: Shape) -> bool:
         """Whether a call of this shape reaches every element."""

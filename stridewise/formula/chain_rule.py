@@ -1,6 +1,6 @@
 """Reverse- and forward-mode differentiation of a formula, in time linear in its length.
 
-Both extend a graph in which the formula has been replayed, and map (tensor, window) keys to values.
+Both extend a graph in which the formula has been restated, and map (tensor, window) keys to values.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def results_suffice(formula: Formula) -> bool:
     )
 
 
-def replay(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) -> list[Value]:
+def restate(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) -> list[Value]:
     """Add a formula's steps to a graph. A saved result stands in for the activation that gave it."""
     stand_ins: dict[int, Value] = {}
     pending = [(step, saved_results[key]) for key, step in _result_steps(formula).items() if key in saved_results]

@@ -18,23 +18,23 @@ from .windows import Window
 def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> tuple[Tensor, ...]:
     """Fresh outputs. `traced` keeps to differentiable operations that work on tensors without data."""
     outputs: list[Tensor] = []
-    for spec, parts in zip(call.outputs, _results(call, operands, traced), strict=True):
+    for spec, by_window in zip(call.outputs, _results(call, operands, traced), strict=True):
         if traced:
-            output = _scattered(parts, call, spec) if spec.windows else parts[0]
+            output = _scattered(by_window, call, spec) if spec.windows else by_window[0]
             output = output.clone() if _aliases(output, [*operands, *outputs]) else output
-        elif spec.windows or parts[0].stride() != spec.strides or _aliases(parts[0], [*operands, *outputs]):
+        elif spec.windows or by_window[0].stride() != spec.strides or _aliases(by_window[0], [*operands, *outputs]):
             output = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=call.device)
-            _write(output if spec.is_covered(call.shape) else output.zero_(), parts, call, spec)
+            _write(output if spec.is_covered(call.shape) else output.zero_(), by_window, call, spec)
         else:
-            output = parts[0]
+            output = by_window[0]
         outputs.append(output)
     return tuple(outputs)
 
 
 def evaluate_into(call: Call, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
-    for spec, output, parts in zip(call.outputs, outputs, _results(call, operands, False), strict=True):
+    for spec, output, by_window in zip(call.outputs, outputs, _results(call, operands, False), strict=True):
         # `data` has a version counter of its own, so the caller counts the write as for a kernel.
-        _write(output.data, parts, call, spec)
+        _write(output.data, by_window, call, spec)
 
 
 def _aliases(output: Tensor, others: Sequence[Operand]) -> bool:
@@ -54,34 +54,34 @@ def _through(window: Window, tensor: Tensor, shape: Shape) -> Tensor:
     if 0 in shape:
         return tensor.reshape(-1)[:0].reshape(shape)
     reach = [1] * tensor.dim()
-    for size, (dim, step) in zip(shape, window.moves, strict=True):
-        reach[dim] += (size - 1) * step
+    for size, (dim, stride) in zip(shape, window.moves, strict=True):
+        reach[dim] += (size - 1) * stride
     for dim, start in enumerate(window.start):
         tensor = tensor.narrow(dim, start, reach[dim])
-    for size, (dim, step) in zip(shape, window.moves, strict=True):
-        if step:  # peel this dimension of the call off, and put it last
-            reach[dim] -= (size - 1) * step
-            tensor = tensor.unfold(dim, reach[dim], step).transpose(dim, -1)
+    for size, (dim, stride) in zip(shape, window.moves, strict=True):
+        if stride:  # peel this dimension of the call off, and put it last
+            reach[dim] -= (size - 1) * stride
+            tensor = tensor.unfold(dim, reach[dim], stride).transpose(dim, -1)
     return tensor.view(window.sizes(shape))
 
 
-def _write(output: Tensor, parts: Sequence[Tensor], call: Call, spec: Spec) -> None:
-    for part, value in enumerate(parts):
-        (_through(spec.windows[part], output, call.shape) if spec.windows else output).copy_(value)
+def _write(output: Tensor, by_window: Sequence[Tensor], call: Call, spec: Spec) -> None:
+    for nth, value in enumerate(by_window):
+        (_through(spec.windows[nth], output, call.shape) if spec.windows else output).copy_(value)
 
 
-def _scattered(parts: Sequence[Tensor], call: Call, spec: Spec) -> Tensor:
+def _scattered(by_window: Sequence[Tensor], call: Call, spec: Spec) -> Tensor:
     count = math.prod(spec.shape)
     indices = torch.arange(count, device=call.device).view(spec.shape)
     places = torch.cat([_through(window, indices, call.shape).reshape(-1) for window in spec.windows])
-    values = torch.cat([part.reshape(-1) for part in parts])
+    values = torch.cat([nth.reshape(-1) for nth in by_window])
     return values.new_zeros(count).index_copy(0, places, values).view(spec.shape)
 
 
 def _results(call: Call, operands: Sequence[Operand], traced: bool) -> list[list[Tensor]]:
-    def read(place: int, part: int) -> Operand:
+    def read(place: int, nth: int) -> Operand:
         operand, windows = operands[place], call.inputs[place].windows
-        return _through(windows[part], operand, call.shape) if isinstance(operand, Tensor) and windows else operand
+        return _through(windows[nth], operand, call.shape) if isinstance(operand, Tensor) and windows else operand
 
     values = _result_steps(call.formula, read, call.device, traced)
     if call.kernel == "softmax":
@@ -91,16 +91,16 @@ def _results(call: Call, operands: Sequence[Operand], traced: bool) -> list[list
         y, g = (values[step] for (step,) in call.formula.results)
         return [[(y * (g - (y * g).sum(call.dim, keepdim=True))).to(call.outputs[0].dtype)]]
     return [
-        [_fit(values[step], call, spec, part) for part, step in enumerate(steps)]
+        [_fit(values[step], call, spec, nth) for nth, step in enumerate(steps)]
         for spec, steps in zip(call.outputs, call.formula.results, strict=True)
     ]
 
 
-def _fit(value: Tensor, call: Call, spec: Spec, part: int) -> Tensor:
+def _fit(value: Tensor, call: Call, spec: Spec, nth: int) -> Tensor:
     value = value.to(call.device)
     if value.shape != call.shape:
         value = value.expand(call.shape)
-    if (shape := _sizes(spec.windows[part], call.shape) if spec.windows else spec.shape) != call.shape:
+    if (shape := _sizes(spec.windows[nth], call.shape) if spec.windows else spec.shape) != call.shape:
         value = value.sum_to_size(shape)
     return value.to(spec.dtype)
 

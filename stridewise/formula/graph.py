@@ -15,7 +15,7 @@ PREDICATES = ("lt", "le", "eq", "ne")
 
 
 class Step(NamedTuple):
-    op: str  # "input", "constant", "cast" or a primitive's name
+    op: str  # "input", "constant", "cast" or a primitive's name. tensor_graph.py and packing.py add their own
     args: tuple[int, ...]  # earlier steps
     dtype: torch.dtype
     detail: Any = None  # (operand, window) of an input; the repr of a constant, which keeps -0.0 apart

@@ -16,9 +16,14 @@ from .graph import Number
 Rule = Callable[[torch.dtype, Number], Number]
 
 
+def is_large(number: Number) -> bool:
+    """Whether it is an integer beyond int64."""
+    return type(number) is int and not -(2**63) <= number < 2**63
+
+
 def operand(dtype: torch.dtype, number: Number) -> Number:
     """Kernels take integers as int64, so a larger one becomes a float or wraps."""
-    if isinstance(number, float) or -(2**63) <= number < 2**63:
+    if not is_large(number):
         return number
     if dtype.is_floating_point:
         return float(number)

@@ -19,6 +19,11 @@ def broadcast_shape(shapes: Sequence[Sequence[int]]) -> Shape:
     return tuple(result)
 
 
+def broadcasts_to(own_shape: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(own_shape[::-1], shape[::-1], strict=False)
+    return len(own_shape) <= len(shape) and not any(own != 1 and own != size for own, size in pairs)
+
+
 def broadcast_strides(shape: Shape, own_shape: Sequence[int], strides: Sequence[int]) -> Shape:
     """A tensor's strides over a shape that it broadcasts to."""
     missing = len(shape) - len(own_shape)

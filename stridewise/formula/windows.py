@@ -15,10 +15,10 @@ _SOLVER_STEPS = 10_000
 
 
 class Move(NamedTuple):
-    """What one step along a dimension of the call does in the tensor."""
+    """What one index along a dimension of the call does in the tensor."""
 
     dim: int = 0
-    step: int = 0  # 0 where the tensor is broadcast
+    stride: int = 0  # 0 where the tensor is broadcast
 
 
 class Window(NamedTuple):
@@ -33,13 +33,13 @@ class Window(NamedTuple):
 
     def sizes(self, shape: Shape) -> Shape:
         """The call's shape, with ones where the tensor is broadcast."""
-        return tuple(size if move.step else 1 for size, move in zip(shape, self.moves, strict=True))
+        return tuple(size if move.stride else 1 for size, move in zip(shape, self.moves, strict=True))
 
     def offset(self, strides: Shape) -> int:
         return sum(index * stride for index, stride in zip(self.start, strides, strict=True))
 
     def strides(self, strides: Shape) -> Shape:
-        return tuple(step and step * strides[dim] for dim, step in self.moves)
+        return tuple(stride and stride * strides[dim] for dim, stride in self.moves)
 
 
 def overlap(a: Window, b: Window, own_shape: Shape, shape: Shape) -> bool:

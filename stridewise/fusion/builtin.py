@@ -21,6 +21,7 @@ from ..formula.dtypes import HALVES, SUPPORTED, floating, kind_of, promote
 from ..torch_internals import is_any_autocast_enabled, is_intercepted
 from . import independent
 from .lowering import lower
+from .observer import Observation, observer
 from .operands import (
     autocasts,
     check_fallback_allowed,
@@ -30,8 +31,8 @@ from .operands import (
     unboxed,
     unsupported,
 )
-from .program import Observation, Outputs, Program, observer
-from .recording import begin, current
+from .recording import begin, current, keep
+from .schedule import Outputs, Schedule
 from .sharded import are_shards
 from .spellings import KNOWN, Spelling
 from .stand_ins import StandIn
@@ -42,9 +43,9 @@ from .tensor_graph import NumberRule
 class Builtin:
     name: str
     function: Callable[..., Any]  # of the operands, tensors or numbers, and then the hashable options
-    # Where PyTorch runs it, halves are still computed in fp32. This many leading operands decide the result's dtype.
-    promoted: int | None = None
-    autocasts: bool = False  # unless GPU autocast keeps its result in fp32
+    # Where PyTorch runs the function, halves are still computed in fp32. These two say what its results are rounded to.
+    promoted: int | None = None  # how many leading operands decide the dtype; all by default
+    autocasts: bool = False  # GPU autocast leaves its result in fp32
     call: Callable[..., Call] | None = None  # builds its call, if that needs a kernel of its own
 
 
@@ -53,12 +54,12 @@ def builtin(name: str, **fields: Any) -> Callable[[Callable[..., Any]], Builtin]
 
 
 class Recorded(NamedTuple):
-    program: Program
+    schedule: Schedule
     constants: tuple[Any, ...] = ()  # the function's own numbers, which follow the operands
     rules: tuple[NumberRule, ...] = ()
 
     def inputs(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The program's inputs. Raises if a number does not fit."""
+        """The schedule's inputs. Raises if a number does not fit."""
         inputs = [*operands, *self.constants]
         for place, rule, dtype in self.rules:
             inputs[place] = rule(dtype, inputs[place])
@@ -97,15 +98,16 @@ def _run_checked(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any
         if unsupported(operands) or has_symbolic_sizes(operands) or not (observe or are_shards(operands)):
             return _in_torch(builtin, operands, options)
     found = recorded(builtin, operands, options)
-    layout, backend = (
+    signatures, backend = (
         None if internals.is_transformed() or left_to_torch(operands) else signature(operands),
         requested_backend(),
     )
-    if layout is None:
-        return found.program.run(builtin.name, found.inputs(operands), lambda: _in_torch(builtin, operands, options))
-    key = (builtin, options, backend, get_default_dtype(), autocasts(*operands), layout)
+    if signatures is None:
+        return found.schedule.run(builtin.name, found.inputs(operands), lambda: _in_torch(builtin, operands, options))
+    # The key that `run` looks up.
+    key = (builtin, options, backend, get_default_dtype(), autocasts(*operands), signatures)
     if (bound := _known(key)) is None:
-        direct = found.program.bind(found.inputs(operands), backend)
+        direct = found.schedule.bind(found.inputs(operands), backend)
         bound = _bound.put(
             key, (lambda given: direct(found.inputs(given))) if found.constants or found.rules else direct
         )
@@ -113,22 +115,22 @@ def _run_checked(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any
 
 
 def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Recorded:
-    """Its program for these operands. Numbers get stand-ins too, so that the program holds for any."""
+    """Its schedule for these operands. Numbers get stand-ins too, so that the schedule holds for any."""
     recording = begin(list(operands), None)
     try:
         key = (builtin, options, recording.node, autocasts(*operands))
         if (found := _recorded.get(key)) is not None:
             return found
         if builtin.call:
-            return _recorded.put(key, Recorded(Program.of(builtin.call(operands, *options))))
+            return keep(_recorded, key, Recorded(Schedule.of(builtin.call(operands, *options))))
         with internals.unobserved(), internals.with_torch_functions():
             results = _as_tuple(recording.call(builtin.function, (*recording.stand_ins[: len(operands)], *options), {}))
         slots = [y.slot for y in results]
         del results
         built = recording.built()
-        program = lower(built.graph, [built.values[slot] for slot in slots], may_save_outputs=True)
+        schedule = lower(built.graph, [built.values[slot] for slot in slots], may_save_outputs=True)
         rules = tuple(rule for node in recording.node.path() for rule in node.rules)
-        return _recorded.put(key, Recorded(program, tuple(recording.inputs[len(operands) :]), rules))
+        return keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))
     finally:
         recording.end()
 
@@ -137,7 +139,7 @@ def _as_part_of_a_recording(builtin: Builtin, operands: tuple[Any, ...], options
     recording: Any = next((x.recording for x in operands if type(x) is StandIn), None) or current()
     for x in operands:
         if type(x) is StandIn:
-            x.recording.meta(x.slot)  # raises if its call has ended
+            x.recording.check_running()
     if builtin.call is None:
         return _as_tuple(builtin.function(*operands, *options))
 
@@ -173,7 +175,8 @@ def as_tensors(a: Any, b: Any, to_float: bool = False) -> tuple[Any, Any]:
     if (isinstance(a, Tensor) or isinstance(b, Tensor)) and is_being_recorded((a, b)):
         if bool in (type(a), type(b)):  # a constant, which can have the tensor's own dtype
             dtype = (a if isinstance(a, Tensor) else b).dtype
-            return tuple(torch.tensor(x, dtype=dtype, device="cpu") if type(x) is bool else x for x in (a, b))
+            a, b = (torch.tensor(x, dtype=dtype, device="cpu") if type(x) is bool else x for x in (a, b))
+            return a, b
         return handle_torch_function(as_tensors, (a, b), a, b, to_float)  # type: ignore[no-any-return]
     dtype, device = promote([kind_of(a), kind_of(b)]), common_device((a, b))
     dtype = floating(dtype) if to_float else dtype

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..cache import Section
+from .observer import observer
 from .operands import unsupported
-from .program import observer
 from .stand_ins import StandIn
 
 Named = tuple[tuple[int, str], ...]  # the slices that have an activation, in order

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import torch_internals as internals
 from ..autograd.derivatives import saving
 from ..autograd.execution import bind_into, signature
-from ..autograd.function import write_recorded
+from ..autograd.function import write_differentiably
 from ..backends import requested_backend
 from ..cache import Section
 from ..formula.call import Call, Spec, common_device
@@ -20,9 +20,10 @@ from ..formula.dtypes import can_cast
 from ..formula.graph import subset
 from ..kernels.runner import Writer
 from .builtin import Builtin, Recorded, is_being_recorded, recorded, run
-from .operands import autocasts, check_tensors, left_to_torch, normalized, unsupported
+from .checks import check_tensors
+from .observer import Observation, observer
+from .operands import autocasts, left_to_torch, normalized, unsupported
 from .overlap import check_no_internal_overlap, is_same_memory, needs_copy, span
-from .program import Observation, observer
 from .refusal import refuse
 from .stand_ins import StandIn
 
@@ -62,14 +63,14 @@ def run_into(out: Tensor | None, builtin: Builtin, operands: tuple[Any, ...], op
 def _write(what: _Write, operands: tuple[Any, ...], target: Tensor) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return _write_by_copy(what, operands, target)
-    name, layout = what.builtin.name, None if internals.is_intercepted() else signature((*operands, target))
+    name, signatures = what.builtin.name, None if internals.is_intercepted() else signature((*operands, target))
     key = (
         what,
         requested_backend(),
         torch.get_default_dtype(),
         internals.is_any_autocast_enabled() and autocasts(*operands),
     )
-    binding = _bindings.get((key, layout))
+    binding = _bindings.get((key, signatures))
     if binding is None:
         operands = normalized(name, operands)
         if is_being_recorded((*operands, target)):
@@ -108,7 +109,7 @@ def _write(what: _Write, operands: tuple[Any, ...], target: Tensor) -> Tensor:
     )
     if any(isinstance(x, Tensor) and x.is_inference() for place, x in enumerate(originals) if place in saved):
         raise RuntimeError("Inference tensors cannot be saved for backward: clone the tensor first")
-    write_recorded(binding.call, requested_backend(), binding.write, operands, originals)
+    write_differentiably(binding.call, requested_backend(), binding.write, operands, originals)
     return target
 
 
@@ -138,8 +139,8 @@ def _prepare(what: _Write, operands: tuple[Any, ...], target: Tensor) -> tuple[R
 
 
 def _only_call(found: Recorded) -> Call:
-    ((call, operands, _),) = found.program.stages
-    assert isinstance(call, Call) and operands == found.program.used == tuple(range(len(operands)))
+    ((call, operands, _),) = found.schedule.stages
+    assert isinstance(call, Call) and operands == found.schedule.used == tuple(range(len(operands)))
     return call
 
 

@@ -104,7 +104,7 @@ def overwrite(target: Traced, result: Traced) -> Traced:
 def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced:
     graph, root, (shape, _, dtype, device) = target.graph, target.root, target.meta
     if root.is_input:
-        raise Unknown("an in-place operation on an argument, or on any other tensor that it did not compute")
+        raise Unknown("an in-place operation on an argument or another real tensor: write it out of place")
     if any(view.take is Tensor.detach for view in target.views):
         raise Unknown("an in-place operation on a detached tensor")
     if common_device([target.meta, src.meta]) != device:
@@ -121,7 +121,7 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
 
 
 def _hold(root: Traced, value: Any) -> None:
-    root.held = value
+    root.current = value
     root.graph.describe(value, root.meta)
 
 

@@ -1,4 +1,4 @@
-"""`fuse`: record a function on every call, and run the program of the path that it took."""
+"""`fuse`: record a function on every call, and run the schedule of the path that it took."""
 
 import functools
 import sys
@@ -17,13 +17,14 @@ from ..autograd.execution import signature
 from ..backends import requested_backend
 from ..cache import Section
 from ..torch_internals import is_intercepted
+from . import independent
 from .lowering import lower
 from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
-from .program import Outputs, Program
-from .recording import Recording, begin, current
+from .recording import Recording, begin, current, keep
 from .refusal import refuse
+from .schedule import Outputs, Schedule
 from .stand_ins import StandIn
-from .tree import Node, replay
+from .tree import Node, given_slots, replay
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -89,7 +90,7 @@ class Fused:
 class _Leaf:
     """The end of a path in the tree."""
 
-    program: Program
+    schedule: Schedule
     grad_modes: frozenset[bool]  # of its operations, where they are not the caller's
     bound: Callable[..., Outputs] | None  # if its inputs are ordinary
 
@@ -103,7 +104,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     tensors: list[Any] = []
     slots: dict[int, int] = {}
     nested: dict[int, Tensor] = {}
-    places, unusual = [], False
+    places, has_complex = [], False
     for place, x in enumerate(values):
         if isinstance(x, Tensor):
             if (slot := slots.setdefault(id(x), len(tensors))) == len(tensors):
@@ -112,9 +113,9 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         elif isinstance(x, (tuple, list, dict)):
             nested |= {id(item): item for item in tensors_in(x)}
         elif type(x) is complex:
-            unusual = True
-    layout = None if is_intercepted() else signature(tensors)
-    if layout is None or nested or unusual:
+            has_complex = True
+    signatures = None if is_intercepted() else signature(tensors)
+    if signatures is None or nested or has_complex:
         given = [*values, *nested.values()]
         if current() or any(type(x) is StandIn for x in given):
             return function(*args, **kwargs)  # it becomes part of the caller's kernel
@@ -122,7 +123,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             check_fallback_allowed("fuse", given)
             return function(*args, **kwargs)
 
-    recording = begin(tensors, layout, nested)
+    recording = begin(tensors, signatures, nested)
     try:
         for place, slot in places:
             values[place] = recording.stand_ins[slot]
@@ -130,15 +131,16 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             result = recording.call(function, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
         else:
             result = recording.call(function, values, kwargs)
-        del values
         wanted: tuple[int, ...]
         if type(result) is StandIn and result.recording is recording:
             wanted, rebuild = (result.slot,), None
         else:
             wanted, rebuild = _returned(recording, result)
-        del result
+        del values, result  # or the recording would take their stand-ins for ones that the function has stored away
+        if recording.real:
+            independent.settle(recording)
         node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
-        leaf = _known_leaf((node, wanted, backend)) or _add_leaf(recording, wanted, backend, layout is not None)
+        leaf = _known_leaf((node, wanted, backend)) or _add_leaf(recording, wanted, backend, signatures is not None)
     finally:
         recording.end()
     outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
@@ -170,26 +172,26 @@ def _returned(recording: Recording, result: Any) -> tuple[tuple[int, ...], Calla
 
 def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwatched: bool) -> _Leaf:
     builder, inputs = recording.built(), recording.inputs
-    program = lower(builder.graph, [builder.values[slot] for slot in wanted], may_save_outputs=False)
-    modes = frozenset(node.operation.grad for node in recording.node.path() if node.operation)
+    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], may_save_outputs=False)
+    modes = frozenset(node.call.grad for node in recording.node.path() if node.call)
     modes = modes if modes - {torch.is_grad_enabled()} else frozenset()
-    ordinary = unwatched and not modes and signature([inputs[place] for place in program.tensors]) is not None
-    leaf = _Leaf(program, modes, program.bind(inputs, backend) if ordinary else None)
-    return _leaves.put((recording.node, wanted, backend), leaf)
+    ordinary = unwatched and not modes and signature([inputs[place] for place in schedule.tensors]) is not None
+    leaf = _Leaf(schedule, modes, schedule.bind(inputs, backend) if ordinary else None)
+    return keep(_leaves, (recording.node, wanted, backend), leaf)
 
 
 def _run(leaf: _Leaf, node: Node, inputs: Sequence[Any], wanted: tuple[int, ...]) -> Outputs:
     def replayed() -> Outputs:
-        values: dict[int, Any] = {}
+        values = {slot: inputs[place] for slot, place in given_slots(node.path()).items()}
         replay(node.path(), inputs, values)
         return [values[slot] for slot in wanted]
 
     def in_torch() -> Outputs:
-        return leaf.program.evaluate(inputs) if leaf.program.is_plain() else replayed()
+        return leaf.schedule.evaluate(inputs) if leaf.schedule.is_plain() else replayed()
 
     if len(leaf.grad_modes) > 1:  # an `enable_grad` block in part of a function that was called without grad
         return replayed()
     if leaf.grad_modes:
         with torch.enable_grad():
-            return leaf.program.run("fuse", inputs, in_torch)
-    return leaf.program.run("fuse", inputs, in_torch)
+            return leaf.schedule.run("fuse", inputs, in_torch)
+    return leaf.schedule.run("fuse", inputs, in_torch)

@@ -1,4 +1,4 @@
-"""Operations that a recording does not take: they run for real if they do not depend on the function's arguments.
+"""Torch calls that a recording does not take: they run for real if they do not depend on the function's arguments.
 
 Known operations on such values have been put off, so that they can join a kernel. Those are settled first.
 """
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from .operands import tensors_in
-from .refusal import refuse, refuse_without_grad
+from .refusal import custom_function_frame, refuse, refuse_without_grad
 from .spellings import name_of
 from .stand_ins import StandIn
-from .tree import replay
+from .tree import Node, replay
 
 if TYPE_CHECKING:
     from .recording import Recording
@@ -38,15 +38,16 @@ def describe(func: Any) -> str:
 
 def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = tensors_in((args, kwargs))
+    # Autograd cannot see that a stand-in needs a gradient, so a custom `Function` would lose its backward.
+    function = custom_function_frame() if recording.forward_grad > internals.is_forward_grad_enabled() else None
+    if function and any(type(x) is StandIn for x in tensors + tensors_in(function.f_locals["args"])):
+        refuse_without_grad()
+    for x in tensors:
+        if id(x) in recording.nested or (type(x) is StandIn and recording.node.dependent >> recording.slot_of(x) & 1):
+            refuse_without_grad() if function else refuse(what)
     if not tensors:
         return func(*args, **kwargs)
-    in_function = recording.key[-1] and not internals.is_forward_grad_enabled()
-    for x in tensors:
-        is_dependent = type(x) is StandIn and recording.node.dependent >> recording.slot_of(x) & 1
-        if is_dependent or id(x) in recording.nested or (in_function and type(x) is StandIn):
-            refuse_without_grad() if in_function else refuse(what)
-    if not in_function:  # whose inputs autograd holds, so they cannot be swapped
-        settle(recording)
+    settle(recording)
     written = _written(func, args, kwargs)
     with internals.without_torch_functions():
         read = _still_needed(recording)
@@ -64,37 +65,42 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
 
 def settle(recording: "Recording") -> None:
     """Turn each stand-in that is still in use, and does not depend on the arguments, into the real tensor."""
-    slots = [slot for slot in recording.held() if not recording.node.dependent >> slot & 1]
+    slots = tuple(slot for slot in recording.held() if not recording.node.dependent >> slot & 1)
+
+    def made(slot: int, tensor: Tensor) -> Tensor:
+        if slot not in slots:
+            return tensor
+        stand_in = recording.release(slot)
+        torch.utils.swap_tensors(stand_in, internals.unknown_to_fake_mode(tensor))
+        return stand_in
+
     if slots:
-        values: dict[int, Any] = {}
+        values: dict[int, Any] = dict(recording.real)
         with internals.without_torch_functions():
-            replay(_leading_to(recording, sum(1 << slot for slot in slots)), recording.inputs, values)
-            with torch.enable_grad():
-                for slot in slots:  # a fresh alias, since swapping needs a tensor that nothing else holds
-                    recording.real[slot] = stand_in = recording.release(slot)
-                    alias = values[slot].view_as(values[slot])
-                    torch.utils.swap_tensors(stand_in, alias)
+            replay(_computing(recording, sum(1 << slot for slot in slots)), recording.inputs, values, made)
+            recording.add_settled({slot: values[slot] for slot in slots})
 
 
-def _leading_to(recording: "Recording", slots: int) -> list[Any]:
-    """The nodes that compute these slots."""
-    nodes = []
+def _computing(recording: "Recording", slots: int) -> list[Node]:
+    """The calls that lead from real tensors to these slots."""
+    nodes, real = [], sum(1 << slot for slot in recording.real)
     for node in reversed(recording.node.path()):
-        if node.operation is None or slots >> node.first_slot & ((1 << len(node.metas)) - 1):
+        if slots & node.new_slots & ~real:
             nodes.append(node)
             slots |= node.reads
     return nodes[::-1]
 
 
 def _still_needed(recording: "Recording") -> list[Tensor]:
-    """The real tensors that the kernels have yet to read."""
-    slots = recording.node.dependent | sum(1 << slot for slot in recording.held())
-    for node in reversed(recording.node.path()):
-        if slots & node.reads & node.dependent or slots >> node.first_slot & ((1 << len(node.metas)) - 1):
-            slots |= node.reads
-    arguments = recording.inputs[: recording.node.path()[1].slots]
-    real = [x for slot, x in recording.real.items() if slots >> slot & 1]
-    return [x for x in (*arguments, *real) if isinstance(x, Tensor)]
+    """The real tensors that the kernels may have yet to read."""
+    path = recording.node.path()
+    slots = recording.node.dependent
+    for node in path:
+        slots |= node.reads if node.reads & node.dependent else 0
+    for node in _computing(recording, slots):
+        slots |= node.reads
+    arguments = [recording.inputs[place] for place in path[0].places]
+    return tensors_in([*arguments, *(x for slot, x in recording.real.items() if slots >> slot & 1)])
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

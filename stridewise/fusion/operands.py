@@ -1,6 +1,5 @@
 """What may be an operand, and which operands the formula engine can take."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,28 +83,3 @@ def autocasts(*operands: Any) -> bool:
     return torch.is_autocast_enabled("cuda") and any(
         isinstance(x, Tensor) and x.device.type == "cuda" for x in operands
     )
-
-
-def check_tensors(name: str, **tensors: Any) -> None:
-    for parameter, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name}(): argument '{parameter}' must be Tensor, not {type(tensor).__name__}")
-
-
-def integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    return operator.index(value)
-
-
-def dim_from_end(dim: Any, rank: int) -> int:
-    dim = integer(dim, "dim")
-    if not -rank <= dim < rank:
-        raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
-    return dim - rank if dim >= 0 else dim  # type: ignore[no-any-return]
-
-
-def check_broadcasts_to(what: str, shape: Sequence[int], whole: Sequence[int]) -> None:
-    pairs = zip(shape[::-1], whole[::-1], strict=False)
-    if len(shape) > len(whole) or any(size != 1 and size != wanted for size, wanted in pairs):
-        raise RuntimeError(f"the {what} of shape {tuple(shape)} does not broadcast to {tuple(whole)}")

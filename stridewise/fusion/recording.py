@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Callable, Container, Sequence
 from sys import getrefcount
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,17 +13,22 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_internals as internals
 from ..autograd.execution import signature
+from ..cache import Section
 from ..formula.call import CPU
 from ..formula.dtypes import number_dtype
+from ..formula.numbers import is_large
 from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled, pop_function_mode, push_function_mode
 from . import independent
+from .builder import Builder
+from .observer import observer
 from .operands import has_symbolic_sizes, unsupported
-from .program import observer
 from .refusal import Unknown, refuse, refuse_without_grad, users_line
 from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
 from .stand_ins import ENDED, METADATA, StandIn
 from .tensor_graph import Meta
-from .tree import LARGE, NOT_RECORDED, ROOT, SEQUENCES, Builder, Node, Operation, Pattern, nodes, reads_of
+from .tree import LARGE, NESTED, NOT_RECORDED, ROOT, Node, Pattern, TorchCall, nodes
+
+V = TypeVar("V")
 
 MAX_OPERATIONS = 1000
 _CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
@@ -37,8 +42,13 @@ def current() -> "Recording | None":
     return next((mode for mode in reversed(internals.function_modes()) if type(mode) is Recording), None)
 
 
-def begin(inputs: list[Any], layout: Any, nested: Container[int] = ()) -> "Recording":
-    """Start with these arguments in the first slots. `layout` is their signature, if they have one.
+def keep(section: Section[V], key: Any, value: V) -> V:
+    """`explain` keeps nothing: it takes a path of its own, on which each call notes its line."""
+    return value if observer.get() else section.put(key, value)
+
+
+def begin(inputs: list[Any], signatures: Any, nested: Container[int] = ()) -> "Recording":
+    """Start with these arguments in the first slots. `signatures` is None unless they are ordinary and unwatched.
 
     `nested` has the ids of more arguments, which the function is given as they are, inside its containers.
     """
@@ -46,14 +56,14 @@ def begin(inputs: list[Any], layout: Any, nested: Container[int] = ()) -> "Recor
         recording = _idle.pop()
     except IndexError:
         recording = Recording()
-    if layout is None:
-        recording.level = internals.transform_level()
-        # `explain` takes a path of its own, on which each operation notes its line.
-        layout = (*map(recording.described, inputs), observer.get() and object())
-    key = (layout, get_default_dtype(), is_grad_enabled(), is_forward_grad_enabled())
-    node = _known_node(key) or nodes.put(key, ROOT.with_inputs([recording.meta_of(x) for x in inputs], True))
-    recording.node, recording.inputs, recording.key, recording.nested = node, inputs, key, nested
-    if len(recording.stand_ins) < node.slots:
+    if signatures is None:
+        recording.level, recording.is_traced = internals.transform_level(), internals.is_traced()
+        signatures = (*map(recording.described, inputs), recording.is_traced, observer.get())
+    recording.grad, recording.forward_grad = modes = is_grad_enabled(), is_forward_grad_enabled()
+    key = (signatures, get_default_dtype(), modes)
+    recording.node = _known_node(key) or keep(nodes, key, ROOT.with_inputs([*map(recording.meta_of, inputs)], True))
+    recording.inputs, recording.nested = inputs, nested
+    if len(recording.stand_ins) < len(inputs):
         recording.grow()
     return recording
 
@@ -64,13 +74,14 @@ class Recording(TorchFunctionMode):
     def __init__(self) -> None:
         self.stand_ins: list[StandIn] = []  # by slot
         self.node = ROOT
-        self.key: tuple[Any, ...] = ()  # of the first node
-        self.inputs: list[Any] = []  # tensors and numbers, in the order in which they were met
+        self.grad = self.forward_grad = True  # the caller's modes
+        self.inputs: list[Any] = []  # by place: tensors and numbers, in the order in which they were met
         self.nested: Container[int] = ()
         self.slots: dict[int, int] = {}  # of the real tensors that the function itself holds, by id
         self.real: dict[int, Tensor] = {}  # those tensors, by slot
         self.builder: Builder | None = None
         self.level = 0  # of `torch.func`, outside the function
+        self.is_traced = False
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         push_function_mode(self)
@@ -90,7 +101,7 @@ class Recording(TorchFunctionMode):
             independent.settle(self)
             for slot in self.held():
                 vars(self.release(slot))["recording"] = ENDED
-        self.inputs, self.nested, self.builder, self.level = [], (), None, 0
+        self.inputs, self.nested, self.builder, self.level, self.is_traced = [], (), None, 0, False
         if self.real:
             self.slots, self.real = {}, {}
         _idle.append(self)
@@ -109,6 +120,9 @@ class Recording(TorchFunctionMode):
 
     def meta(self, slot: int) -> Meta | None:
         return self.node.meta(slot)
+
+    def check_running(self) -> None:
+        """It is: a stand-in that outlives its call is given `ENDED` instead."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         spelling = _known_spelling(func)
@@ -179,12 +193,12 @@ class Recording(TorchFunctionMode):
             if not spelling.passes_numbers or x in spelling.constants:
                 return kind, x
             numbers.append(x)
-            return kind if kind is float or -(2**63) <= x < 2**63 else LARGE
+            return LARGE if is_large(x) else kind
         if isinstance(x, Tensor):
             return self.slot_of(x)
         if kind in _CONSTANTS:
             return kind, x
-        if kind in SEQUENCES or kind is slice:
+        if kind in NESTED:
             items = (x.start, x.stop, x.step) if kind is slice else x
             return kind, *[self._pattern(item, spelling, numbers) for item in items]
         if isinstance(x, (np.generic, int, float)):  # or a subclass, such as an enum
@@ -197,22 +211,35 @@ class Recording(TorchFunctionMode):
         """A real tensor becomes an input when it is first met."""
         if type(tensor) is StandIn:
             if tensor.recording is not self:
-                tensor.recording.meta(tensor.slot)
+                tensor.recording.check_running()
                 refuse("a tensor of another fused call that is still running")
             return tensor.slot
         if (slot := self.slots.get(id(tensor))) is None:
             is_argument = id(tensor) in self.nested
-            key = (self.node, is_argument, signature((tensor,)) or self.described(tensor))
+            key = (self.node, is_argument, self._signature((tensor,)))
             slot = self.slots[id(tensor)] = self.node.slots
-            self.node = _known_node(key) or nodes.put(key, self.node.with_inputs([self.meta_of(tensor)], is_argument))
+            self.node = _known_node(key) or keep(nodes, key, self.node.with_inputs([self.meta_of(tensor)], is_argument))
             self.real[slot] = tensor
             self.inputs.append(tensor)
             self.grow()
         return slot
 
+    def add_settled(self, tensors: dict[int, Tensor]) -> None:
+        """What these slots stood for has been computed."""
+        slots, values = tuple(tensors), tuple(tensors.values())
+        key = (self.node, slots, self._signature(values))
+        self.node = _known_node(key) or keep(nodes, key, self.node.with_settled(slots))
+        self.inputs += values
+        self.real |= tensors
+        self.slots |= {id(tensor): slot for slot, tensor in tensors.items()}
+        self.builder = None
+
+    def _signature(self, tensors: Sequence[Tensor]) -> Any:
+        return (not self.is_traced and signature(tensors)) or tuple(map(self.described, tensors))
+
     def described(self, x: Any) -> Any:
         """In place of a signature."""
-        return type(x), self.meta_of(x), type(x) is int and not -(2**63) <= x < 2**63
+        return type(x), self.meta_of(x), is_large(x)
 
     def meta_of(self, x: Any) -> Meta | None:
         if not isinstance(x, Tensor):
@@ -223,40 +250,42 @@ class Recording(TorchFunctionMode):
         return Meta(tuple(x.shape), x.stride(), x.dtype, x.device)
 
     def built(self) -> Builder:
-        self.builder = self.builder or Builder()
-        self.builder.catch_up(self.node, self.inputs)
+        if self.builder is None:
+            self.builder = Builder(self.node, self.inputs)
+        elif self.builder.node is not self.node:
+            self.builder.catch_up(self.node, self.inputs)
         return self.builder
 
     def _branch(self, key: tuple[Any, ...], numbers: list[Any]) -> Node:
-        """Decide about an operation that no run has made at this point."""
-        operation = Operation(*key[1:])
-        reads = reads_of(operation)
+        """Decide about a call that no run has made at this point."""
+        call = TorchCall(*key[1:])
+        reads = call.reads
         real = {slot: x for slot, x in self.real.items() if reads >> slot & 1}
         is_dependent = reads & self.node.dependent
-        grad_before, forward_grad_before = self.key[-2:]
-        if grad_before > operation.grad or forward_grad_before > operation.forward_grad:
-            return refuse_without_grad() if is_dependent else nodes.put(key, NOT_RECORDED)
+        if self.grad > call.grad or self.forward_grad > call.forward_grad:
+            return refuse_without_grad() if is_dependent else keep(nodes, key, NOT_RECORDED)
         if not is_dependent:
-            writes = KNOWN[operation.func].in_place or ("inplace", (bool, True)) in operation.kwargs
-            if writes or not reads or any(type(x) not in internals.ORDINARY_TYPES for x in real.values()):
-                return nodes.put(key, NOT_RECORDED)
+            has_subclass = any(type(x) not in internals.ORDINARY_TYPES for x in real.values())
+            is_tracked = self.is_traced and not observer.get()  # a tracer would lose a tensor that `settle` swapped
+            if has_subclass or is_tracked or not reads or KNOWN[call.func].writes(call.kwargs):
+                return keep(nodes, key, NOT_RECORDED)
         try:
             if any(self.meta(slot) is None for slot in real):
                 raise Unknown("a tensor from outside its arguments whose dtype, layout or transform no kernel takes")
             builder = self.built()
-            if builder.operations >= MAX_OPERATIONS:
+            if builder.calls >= MAX_OPERATIONS:
                 raise Unknown(f"more than {MAX_OPERATIONS} operations")
             line = " at {}:{}".format(*users_line()) if observer.get() else ""
-            node = builder.extend(operation, reads, self.inputs + numbers, line)
+            node = builder.extend(call, reads, self.inputs + numbers, line)
             if not is_dependent and any(map(_may_be_a_size, node.metas)):
                 raise Unknown  # PyTorch reads a size in C++, where no mode could supply its value
         except Unknown as unknown:
             self.builder = None  # it may hold half of the operation
-            return refuse(str(unknown)) if is_dependent else nodes.put(key, NOT_RECORDED)
+            return refuse(str(unknown)) if is_dependent else keep(nodes, key, NOT_RECORDED)
         except Exception:
             self.builder = None
             raise
-        builder.node = nodes.put(key, node)
+        builder.node = keep(nodes, key, node)
         return builder.node
 
 

@@ -23,12 +23,19 @@ def refuse(what: str, frame: FrameType | None = None) -> NoReturn:
 
 def refuse_without_grad() -> NoReturn:
     """For a block that turned autograd off. A custom backward would silently be lost."""
+    if frame := custom_function_frame():
+        refuse(f"the custom `autograd.Function` `{frame.f_locals['cls'].__name__}`", frame)
+    refuse("a `no_grad` or `inference_mode` block: use `detach`")
+
+
+def custom_function_frame() -> FrameType | None:
+    """That of `Function.apply`, if the fused function is inside one."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") != f"{__package__}.fuse":
         if frame.f_code is Function.apply.__code__:
-            refuse(f"the custom `autograd.Function` `{frame.f_locals['cls'].__name__}`", frame)
+            return frame
         frame = frame.f_back
-    refuse("a `no_grad` or `inference_mode` block: use `detach`")
+    return None
 
 
 def users_line(frame: FrameType | None = None) -> tuple[str, int]:

@@ -75,7 +75,7 @@ def _split_axis(call: Call, placed: Sequence[tuple[Any, Spec]]) -> int | None:
     for placement, spec in placed:
         if placement.is_shard():
             moves = spec.window(0, call.shape).moves
-            axes.add(next((axis for axis, (dim, step) in enumerate(moves) if step and dim == placement.dim), -1))
+            axes.add(next((axis for axis, (dim, stride) in enumerate(moves) if stride and dim == placement.dim), -1))
     if len(axes) > 1 or -1 in axes or (call.kernel != "map" and call.dim + len(call.shape) in axes):
         raise NotLocal
     return axes.pop() if axes else None
@@ -83,11 +83,11 @@ def _split_axis(call: Call, placed: Sequence[tuple[Any, Spec]]) -> int | None:
 
 def _dim_along(axis: int, spec: Spec, call: Call) -> int | None:
     """The dimension that an axis walks from end to end, or None if the tensor is broadcast along it."""
-    moves = {spec.window(part, call.shape).moves[axis] for part in spec.parts}
-    dim, step = moves.pop()
-    if moves or (step and spec.shape[dim] != call.shape[axis]):
+    moves = {spec.window(nth, call.shape).moves[axis] for nth in spec.window_numbers}
+    dim, stride = moves.pop()
+    if moves or (stride and spec.shape[dim] != call.shape[axis]):
         raise NotLocal
-    return dim if step else None
+    return dim if stride else None
 
 
 def _local_call(call: Call, axes: Sequence[int | None], shards: Sequence[Any]) -> Call:

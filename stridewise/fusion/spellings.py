@@ -1,12 +1,14 @@
 """The torch functions, methods and operators that a recording knows, by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from .. import torch_internals as internals
 from ..formula.operations import OPERATIONS
 from . import views
 from .elementwise import cast, clone, copy_into, emit, filled, like, overwrite
@@ -20,22 +22,30 @@ class Spelling(NamedTuple):
     constants: tuple[int, ...] = ()  # the values that are not passed, since they have a cheaper form
     in_place: bool = False
 
+    def writes(self, keywords: Sequence[tuple[str, Any]]) -> bool:
+        """Whether a call with these patterns of keywords writes to its first argument."""
+        return self.in_place or ("inplace", (bool, True)) in keywords
 
-# Only PyTorch's own functions get in, so this stays small.
-KNOWN: dict[Callable[..., Any], Spelling] = {}
+
+KNOWN: dict[Callable[..., Any], Spelling] = {}  # filled as functions are met
+# Another library's `relu` is not PyTorch's.
+_TORCHS_OWN = {
+    id(value): value
+    for owner in (torch, functional, torch.special, *Tensor.__mro__)
+    for value in list(vars(owner).values())
+}
 
 
 def name_of(func: Any) -> str:
+    """For a property's getter or setter, that of the property."""
     name = getattr(func, "__name__", None) or repr(func)
     return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[no-any-return]
 
 
 def spelling_of(func: Any) -> Spelling | None:
-    name = name_of(func)
-    if (
-        not (getattr(func, "__module__", None) or "torch").startswith("torch")
-        or getattr(func, "__name__", "") == "__set__"
-    ):
+    """`torch.add`, `Tensor.add_`, `Tensor.__iadd__` and `Tensor.__radd__` are all spellings of "add"."""
+    name, is_getter = name_of(func), getattr(func, "__name__", "") == "__get__"
+    if id(func.__self__ if is_getter else func) not in _TORCHS_OWN and not internals.is_aten_operator(func):
         return None
     base = "where_method" if func is Tensor.where else name.strip("_")
     in_place, reflected = name.endswith("_") and not name.startswith("_"), name.startswith("__r")
@@ -73,7 +83,9 @@ def _is_cpu_scalar(input: Traced) -> bool:
 def _to(
     input: Traced, *args: Any, non_blocking: bool = False, copy: bool = False, memory_format: Any = None, **kwargs: Any
 ) -> Traced:
-    for wanted in (*args, *kwargs.values()):
+    flags = [x for x in args if type(x) is bool]  # `non_blocking` and `copy`, given by position
+    copy = copy or flags[1:] == [True]
+    for wanted in (*args[: len(args) - len(flags)], *kwargs.values()):
         if isinstance(wanted, (torch.dtype, type)):
             input = cast(input, _PYTHON_TYPES.get(wanted, wanted))  # type: ignore[arg-type]
         elif isinstance(wanted, torch.device) and wanted.index is not None and _is_cpu_scalar(input):

@@ -9,7 +9,8 @@ from torch import Tensor, is_grad_enabled
 
 from .. import torch_internals as internals
 from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled
-from .operands import dim_from_end
+from .checks import dim_from_end
+from .operands import tensors_in
 from .refusal import refuse
 from .spellings import spelling_of
 from .tensor_graph import Meta
@@ -33,14 +34,14 @@ class StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached only where the recording's mode is not active."""
-        first = next(x for x in internals.tree_flatten((args, kwargs))[0] if type(x) is StandIn)
+        first = next(x for x in tensors_in((args, kwargs)) if type(x) is StandIn)
         return first.recording.__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        for x in internals.tree_flatten((args, kwargs))[0]:
+        for x in tensors_in((args, kwargs)):
             if type(x) is StandIn:
-                x.recording.meta(x.slot)  # raises if its call has ended
+                x.recording.check_running()
         refuse(f"`{func}`, called from C++ or inside a `torch.func` transform")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -66,7 +67,7 @@ class _Ended:
             "had values: return it from the function instead"
         )
 
-    __torch_function__ = meta
+    __torch_function__ = check_running = meta
 
 
 ENDED = _Ended()
@@ -134,6 +135,7 @@ def _operator(func: Callable[..., Any]) -> Callable[..., Any]:
             return recording.__torch_function__(func, (), (self, other))
         else:
             return func(self, other)
+        # The key of a `TorchCall` without autocast.
         node = _known_node((recording.node, func, is_grad_enabled(), is_forward_grad_enabled(), False, patterns, ()))
         if node is None or node.rules or is_any_autocast_enabled() or not 0 < node.slots <= len(recording.stand_ins):
             return recording.__torch_function__(func, (), (self, other))
@@ -142,6 +144,7 @@ def _operator(func: Callable[..., Any]) -> Callable[..., Any]:
         recording.node = node
         return recording.stand_ins[node.result]
 
+    internals.never_compile_alone(method)
     return method
 
 

@@ -86,6 +86,11 @@ class Joined(NamedTuple):
     by_torch: Computed  # in case no call can hold the parts
 
 
+class Described(NamedTuple):
+    meta: Meta
+    origin: str  # the torch call that made it, for `explain`
+
+
 class NumberRule(NamedTuple):
     """How the number at a place among the inputs is checked and converted, on every call."""
 
@@ -116,14 +121,14 @@ class Passed:
 class Traced:
     """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
 
-    __slots__ = ("_root", "graph", "held", "is_input", "kind", "meta", "views")
+    __slots__ = ("_root", "current", "graph", "is_input", "kind", "meta", "views")
 
-    def __init__(self, graph: TensorGraph, meta: Meta, held: Value, is_input: bool = False) -> None:
-        self.graph, self.meta, self.held, self.is_input = graph, meta, held, is_input
+    def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
+        self.graph, self.meta, self.current, self.is_input = graph, meta, current, is_input
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
         self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
-        graph.describe(held, meta)
+        graph.describe(current, meta)
 
     @property
     def root(self) -> Traced:
@@ -131,8 +136,8 @@ class Traced:
 
     @property
     def value(self) -> Value:
-        """A computed half is held in fp32, unrounded."""
-        value = (self._root or self).held
+        """A computed half is still in fp32, unrounded."""
+        value = (self._root or self).current
         for view in self.views:
             if view.take is Tensor.detach:
                 value = value.apply("detach")
@@ -144,7 +149,7 @@ class Traced:
         return self.value.to(self.meta.dtype)
 
     def viewed(self, view: View, meta: Meta) -> Traced:
-        other = Traced(self.graph, meta, self.root.held)
+        other = Traced(self.graph, meta, self.root.current)
         other._root, other.views = self.root, (*self.views, view)
         self.graph.describe(other.value, meta)
         return other
@@ -165,9 +170,7 @@ class Traced:
 class TensorGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
-        self.described: dict[
-            int, tuple[Meta, str]
-        ] = {}  # the steps that are tensors of the function, and their origins
+        self.described: dict[int, Described] = {}  # the steps that are tensors of the function
         self.tensors: set[int] = set()  # the places of the inputs that are not numbers
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
@@ -182,7 +185,8 @@ class TensorGraph(Graph):
         return answer  # type: ignore[no-any-return]
 
     def describe(self, value: Value, meta: Meta) -> None:
-        self.described.setdefault(value.index, (meta, self.origin))
+        if value.index not in self.described:
+            self.described[value.index] = Described(meta, self.origin)
 
     def tensor(self, place: int, meta: Meta) -> Traced:
         self.tensors.add(place)

@@ -13,8 +13,8 @@ from ..formula.call import common_device, resized
 from ..formula.dtypes import DIMENSIONED, compute_dtype, promote
 from ..formula.graph import Step
 from ..formula.shapes import Shape, dense_strides
+from .checks import dim_from_end
 from .elementwise import cast, clone, strides_in
-from .operands import dim_from_end
 from .refusal import Unknown
 from .tensor_graph import Computed, Joined, Meta, Strided, Traced, View
 

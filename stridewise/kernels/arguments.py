@@ -69,7 +69,7 @@ class Geometry(NamedTuple):
     programs: tuple[Divisor, ...]  # of the grid's dimensions
     rows: TileAxis
     columns: TileAxis
-    steps: Runtime  # tiles of rows that a program walks
+    tiles: Runtime  # of rows, that a program walks
     limit: Runtime | None  # see `Tiling.limit`
     peel: Peel | None
 

@@ -13,7 +13,7 @@ from .language import convert, device_function
 
 
 class Program(NamedTuple):
-    """The part of the space that one program works on."""
+    """The part of the space that one program, Triton's word for a thread block, works on."""
 
     bases: tl.tuple  # for each port, the addresses of these columns in row 0
     first_column: tl.tensor
@@ -66,7 +66,8 @@ def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: T
     """With a `peel`, row 0 moves up to where the vectors of its leading port start."""
     # The innermost dimensions of the grid are the tile of columns and the chunk of rows. The batch follows.
     grid = coordinates(tl.program_id(0).to(columns.size.dtype), programs, 1)
-    first_column = grid[1] * columns.tile
+    column_tile, chunk = grid[1], grid[2]
+    first_column = column_tile * columns.tile
     tl.assume(first_column >= 0)
     column = first_column + tl.arange(0, columns.tile)
     place = coordinates(column, columns.divisors, columns.vector)
@@ -81,7 +82,7 @@ def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: T
             start = (start + head * layouts[p].row_strides[0]) // peel.widths[p] * peel.widths[p]
         origin = pointers[p] + start
         bases += (origin + offset(place, layouts[p].column_strides) if layouts[p].has_columns else origin,)
-    return Program(bases, first_column, column < columns.size, grid[2], head)
+    return Program(bases, first_column, column < columns.size, chunk, head)
 
 
 @device_function

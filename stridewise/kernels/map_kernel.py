@@ -19,7 +19,7 @@ def map_kernel(
     programs: tl.tuple,
     rows: TileAxis,
     columns: TileAxis,
-    steps: tl.tensor,
+    tiles: tl.tensor,
     limit: tl.tensor,
     peel: Peel,
     FORMULA: tl.constexpr,
@@ -38,10 +38,10 @@ def map_kernel(
         edge_totals = _zeros(pointers, 2 * peel.width, 1, INPUTS)
         edge_totals = _map_tile(program, layouts, fixed, scalars, edges, edge_totals, FORMULA)
 
-    first_step = program.chunk * steps if LOOPS else program.chunk
-    own_steps = tl.minimum(steps, tl.cdiv(row_count, rows.tile) - first_step)
-    for step in tl.range(loop_bound(own_steps) if LOOPS else 1, num_stages=STAGES):
-        first_row = (first_step + step) * rows.tile
+    first_tile = program.chunk * tiles if LOOPS else program.chunk
+    own_tiles = tl.minimum(tiles, tl.cdiv(row_count, rows.tile) - first_tile)
+    for nth in tl.range(loop_bound(own_tiles) if LOOPS else 1, num_stages=STAGES):
+        first_row = (first_tile + nth) * rows.tile
         tile = tile_at(first_row, row_count, rows, program)
         if limit is None or (first_row + rows.tile - 1) * columns.size + program.first_column + columns.tile <= limit:
             totals = _map_tile(program, layouts, fixed, scalars, tile, totals, FORMULA)
@@ -98,7 +98,7 @@ def _store_rows(base: tl.tensor, layout: Layout, tile: Tile, result: tl.tensor) 
 
 @device_function
 def _zeros(pointers: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr) -> tl.tuple:
-    """A total for each output. The compiler drops those of outputs that are stored."""
+    """A total for each output. The compiler drops those of outputs that have rows."""
     totals = ()
     for p in tl.static_range(INPUTS, len(pointers)):
         totals += (tl.zeros((ROWS, COLUMNS), tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)

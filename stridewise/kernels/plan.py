@@ -99,11 +99,11 @@ def _operands(
 ) -> tuple[tuple[int, ...], list[Port], list[Shape]]:
     """The operands passed by value, and the ports with their strides over the call's shape."""
     specs: tuple[Spec, ...] = call.inputs + call.outputs
-    written = [(len(call.inputs) + index, part) for index in outputs for part in call.outputs[index].parts]
+    written = [(len(call.inputs) + index, nth) for index in outputs for nth in call.outputs[index].window_numbers]
     ports, strides = [], []
-    for tensor, part in formula.inputs + written:
+    for tensor, nth in formula.inputs + written:
         if (own := memory[tensor]) is not None:
-            window, is_output = specs[tensor].window(part, call.shape), tensor >= len(call.inputs)
+            window, is_output = specs[tensor].window(nth, call.shape), tensor >= len(call.inputs)
             ports.append(Port(tensor, specs[tensor].dtype, is_output, own.alignment, window.offset(own.strides)))
             strides.append(window.strides(own.strides))
     return tuple(operand for operand, _ in formula.inputs if memory[operand] is None), ports, strides

@@ -10,10 +10,10 @@ from .language import device_function, libdevice, loop_bound
 
 
 @device_function
-def _read(source: tl.tuple, layouts: tl.tuple, rows: TileAxis, step: tl.tensor, FORMULA: tl.constexpr) -> tl.tuple:
+def _read(source: tl.tuple, layouts: tl.tuple, rows: TileAxis, nth: tl.tensor, FORMULA: tl.constexpr) -> tl.tuple:
     """A tile's formula results, its mask, and its addresses in the output."""
     program, fixed, scalars = source
-    tile = tile_at(tl.cast(step, rows.size.dtype) * rows.tile, rows.size, rows, program)
+    tile = tile_at(tl.cast(nth, rows.size.dtype) * rows.tile, rows.size, rows, program)
     results = FORMULA(load_tile(program, layouts, fixed, tile), scalars)
     return results, tile.mask, tile_addresses(program.bases[len(fixed)], layouts[len(fixed)], tile)
 
@@ -25,25 +25,25 @@ def _exp(x: tl.tensor, target: tl.tensor) -> tl.tensor:
 
 @device_function
 def _forward(
-    source: tl.tuple, layouts: tl.tuple, rows: TileAxis, steps: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
+    source: tl.tuple, layouts: tl.tuple, rows: TileAxis, tiles: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
 ) -> None:
-    results, mask, target = _read(source, layouts, rows, steps * 0, FORMULA)
+    results, mask, target = _read(source, layouts, rows, tiles * 0, FORMULA)
     logits = tl.where(mask, results[0], float("-inf"))
     peak = tl.max(logits, 0, keep_dims=True)
     if LOOPS:
         # A finite floor keeps leading tiles of -inf from giving NaN. A whole row of them still does: 0 * inf.
         peak = tl.maximum(peak, -1.7976931348623157e308 if logits.dtype.is_fp64() else -3.4028234663852886e38)
         totals = _exp(logits - peak, target)
-        for step in range(1, loop_bound(steps)):
-            results, mask, target = _read(source, layouts, rows, step, FORMULA)
+        for nth in range(1, loop_bound(tiles)):
+            results, mask, target = _read(source, layouts, rows, nth, FORMULA)
             logits = tl.where(mask, results[0], float("-inf"))
             higher = tl.maximum(peak, tl.max(logits, 0, keep_dims=True))
             totals = totals * _exp(peak - higher, target) + _exp(logits - higher, target)
             peak = higher
         scale = divide(tl.full([], 1, totals.dtype), tl.sum(totals, 0, keep_dims=True))
-        for step in range(loop_bound(steps)):
+        for nth in range(loop_bound(tiles)):
             # Backwards, since the cache still holds the last tiles.
-            results, mask, target = _read(source, layouts, rows, steps - 1 - step, FORMULA)
+            results, mask, target = _read(source, layouts, rows, tiles - 1 - nth, FORMULA)
             store(target, _exp(results[0] - peak, target) * scale, mask)
     else:
         weights = _exp(logits - peak, target)
@@ -52,17 +52,17 @@ def _forward(
 
 @device_function
 def _backward(
-    source: tl.tuple, layouts: tl.tuple, rows: TileAxis, steps: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
+    source: tl.tuple, layouts: tl.tuple, rows: TileAxis, tiles: tl.tensor, FORMULA: tl.constexpr, LOOPS: tl.constexpr
 ) -> None:
-    results, mask, target = _read(source, layouts, rows, steps * 0, FORMULA)
+    results, mask, target = _read(source, layouts, rows, tiles * 0, FORMULA)
     products = tl.where(mask, results[0] * results[1], 0)
     if LOOPS:
-        for step in range(1, loop_bound(steps)):
-            results, mask, target = _read(source, layouts, rows, step, FORMULA)
+        for nth in range(1, loop_bound(tiles)):
+            results, mask, target = _read(source, layouts, rows, nth, FORMULA)
             products += tl.where(mask, results[0] * results[1], 0)
         dot = tl.sum(products, 0, keep_dims=True)
-        for step in range(loop_bound(steps)):
-            results, mask, target = _read(source, layouts, rows, steps - 1 - step, FORMULA)
+        for nth in range(loop_bound(tiles)):
+            results, mask, target = _read(source, layouts, rows, tiles - 1 - nth, FORMULA)
             store(target, results[0] * (results[1] - dot), mask)
     else:
         store(target, results[0] * (results[1] - tl.sum(products, 0, keep_dims=True)), mask)
@@ -76,7 +76,7 @@ def softmax_kernel(
     programs: tl.tuple,
     rows: TileAxis,
     columns: TileAxis,
-    steps: tl.tensor,
+    tiles: tl.tensor,
     BACKWARD: tl.constexpr,
     FORMULA: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -85,6 +85,6 @@ def softmax_kernel(
     program = locate(pointers, layouts, programs, columns, None)
     source = (program, load_fixed(program, layouts, INPUTS), scalars)
     if BACKWARD:
-        _backward(source, layouts, rows, steps, FORMULA, LOOPS)
+        _backward(source, layouts, rows, tiles, FORMULA, LOOPS)
     else:
-        _forward(source, layouts, rows, steps, FORMULA, LOOPS)
+        _forward(source, layouts, rows, tiles, FORMULA, LOOPS)

@@ -12,8 +12,8 @@ from .. import torch_internals as internals
 from ..autograd.derivatives import gradients
 from ..backends import requested_backend, resolve
 from ..formula.call import Call
+from ..fusion.observer import Observation, observer
 from ..fusion.operands import tensors_in
-from ..fusion.program import Observation, observer
 from ..kernels.plan import H100_MULTIPROCESSORS, Launch, Memory, Plan, plan
 from ..kernels.runner import memory_of
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..formula.dtypes import DIMENSIONED, floating, promote
 from ..fusion.builtin import builtin, run
-from ..fusion.operands import check_tensors, dim_from_end
+from ..fusion.checks import check_tensors, dim_from_end
 from .activations import ACTIVATIONS, activation_name
 
 

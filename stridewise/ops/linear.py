@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..fusion.builtin import Builtin, builtin, run
-from ..fusion.operands import check_broadcasts_to, check_tensors
+from ..fusion.checks import check_broadcasts_to, check_tensors
 from .activations import activate, activation_name
 
 _ACTIVATE = Builtin("linear", activate)

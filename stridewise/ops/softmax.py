@@ -11,7 +11,8 @@ from ..formula.dtypes import compute_dtype, kind_of, promote
 from ..formula.graph import Graph
 from ..formula.shapes import dense_strides
 from ..fusion.builtin import Builtin, run
-from ..fusion.operands import autocasts, check_broadcasts_to, check_tensors, dim_from_end
+from ..fusion.checks import check_broadcasts_to, check_tensors, dim_from_end
+from ..fusion.operands import autocasts
 
 
 def softmax(

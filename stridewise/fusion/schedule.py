@@ -1,37 +1,23 @@
-"""What a recorded function became: calls, and the few torch operations between them."""
+"""What a recorded function became: its calls in order, with the few torch operations between them."""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import torch_internals as internals
 from ..autograd.execution import runner_for
-from ..autograd.function import apply, run_recorded
+from ..autograd.function import apply, run_differentiably
 from ..backends import requested_backend
 from ..formula.call import Call
 from ..formula.eager import evaluate
 from ..formula.shapes import broadcast_shape
+from .observer import Observation, observer
 from .operands import left_to_torch
 from .sharded import NotLocal, run_on_shards
 
 Outputs = Sequence[Tensor]
-
-
-class Observation(NamedTuple):
-    """One stage, as `explain` is told of it."""
-
-    name: str
-    operands: Sequence[Any]
-    call: Call | None  # None for PyTorch's own work
-    reason: str | None = None
-    in_place: Call | None = None  # what writes the call's result into its first operand
-
-
-# Set while `explain` runs a function on fake tensors.
-observer: ContextVar[Callable[[Observation], None] | None] = ContextVar("stridewise_observer", default=None)
 
 
 class Stage(NamedTuple):
@@ -40,14 +26,14 @@ class Stage(NamedTuple):
     reason: str | None = None  # why it is not part of another
 
 
-class Program(NamedTuple):
+class Schedule(NamedTuple):
     tensors: tuple[int, ...]  # places among the recording's inputs, even of those that give only a shape
     used: tuple[int, ...]  # the inputs that its stages read
     stages: tuple[Stage, ...]
     results: tuple[int, ...]  # places in the pool
 
     @classmethod
-    def of(cls, call: Call) -> "Program":
+    def of(cls, call: Call) -> "Schedule":
         count = len(call.inputs)
         places = tuple(range(count))
         return cls(places, places, (Stage(call, places),), tuple(range(count, count + len(call.outputs))))
@@ -62,8 +48,8 @@ class Program(NamedTuple):
         places = [self.used[place] for place in self.stages[0].operands]
         runner = runner_for(call, [inputs[place] for place in places], backend)
         if places == list(range(len(inputs))):
-            return functools.partial(run_recorded, runner)
-        return lambda inputs: run_recorded(runner, tuple([inputs[place] for place in places]))
+            return functools.partial(run_differentiably, runner)
+        return lambda inputs: run_differentiably(runner, tuple([inputs[place] for place in places]))
 
     def run(self, name: str, inputs: Sequence[Any], in_torch: Callable[[], Outputs]) -> Outputs:
         """Run it on anything. `in_torch` serves tracers and foreign tensors."""

@@ -1,0 +1,74 @@
+"""Builds the graph of tensors for a path of the tree. A recording needs one only when it leaves the known paths."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_internals as internals
+from ..formula.numbers import is_large
+from .refusal import Unknown
+from .spellings import KNOWN, name_of
+from .tensor_graph import Meta, Passed, TensorGraph, Traced
+from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots
+
+
+class Builder:
+    def __init__(self, node: Node, inputs: Sequence[Any]) -> None:
+        self.graph, self.node, self.calls = TensorGraph(), ROOT, 0
+        self.values: list[Any] = []  # by slot
+        self._slots: dict[Any, int] = {}
+        self._settled = given_slots([earlier for earlier in node.path() if not earlier.metas])
+        self.catch_up(node, inputs)
+
+    def catch_up(self, node: Node, inputs: Sequence[Any]) -> None:
+        for earlier in node.path(self.node):
+            if earlier.call:
+                self.extend(earlier.call, earlier.reads, inputs, "")
+            else:
+                for place, meta in zip(earlier.places, earlier.metas, strict=False):
+                    self._slot(self._input(place, meta, inputs[place]))
+            self.node = earlier
+
+    def extend(self, call: TorchCall, reads: int, inputs: Sequence[Any], line: str) -> Node:
+        """The node of one more call, whose numbers follow the inputs so far. The caller then makes it `node`."""
+        graph, parent, spelling = self.graph, self.node, KNOWN[call.func]
+        count = parent.inputs
+
+        def number(pattern: Pattern) -> Passed:
+            nonlocal count
+            count += 1
+            dtype = torch.float64 if pattern is float else torch.int64
+            return Passed(graph, count - 1, inputs[count - 1], dtype, pattern is LARGE)
+
+        args, kwargs = call.arguments(self.values, number)
+        name = name_of(call.func)
+        graph.origin, graph.autocast, graph.rules = f"`{name}`{line}", call.autocast, []
+        try:
+            with internals.unobserved():
+                returned = spelling.add(*args, **kwargs)
+        except (TypeError, KeyError, AttributeError) as error:
+            raise Unknown(f"`{name}` with these arguments") from error
+        self.calls += 1
+        result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
+        metas = tuple([x.meta for x in self.values[parent.slots :]])
+        node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
+        if reads & parent.dependent:
+            node.dependent |= node.new_slots
+            if spelling.writes(call.kwargs):
+                for slot, x in enumerate(self.values):
+                    node.dependent |= (isinstance(x, Traced) and x.root is returned.root) << slot
+        return node
+
+    def _input(self, place: int, meta: Meta | None, given: Any) -> Traced | Passed | None:
+        if meta is None or isinstance(given, torch.Tensor):
+            return meta and self.graph.tensor(place, meta)
+        return Passed(self.graph, place, given, meta.dtype, is_large(given))
+
+    def _slot(self, value: Any) -> int:
+        if value is None or value not in self._slots:
+            if (place := self._settled.get(len(self.values))) is not None:
+                value = self.graph.tensor(place, value.meta)
+            self._slots[value] = len(self.values)
+            self.values.append(value)
+        return self._slots[value]

@@ -1,0 +1,172 @@
+"""Make one call of some steps of a graph of tensors.
+
+Views are pushed back to the stored tensors, where they become windows. A `cat` divides the outputs into equal pieces,
+each of which reads one part. Where neither works, the graph is split there.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formula.call import Call, Spec
+from ..formula.graph import Graph, Step, Value
+from ..formula.shapes import Shape, broadcasts_to
+from ..formula.windows import Move, Window, overlap
+from .splits import Source, Splits
+from .tensor_graph import Whole
+from .walks import Factor, Pieces, Unfit, Walk, through_cat, through_view, window_of
+
+_MAX_PIECES = 32
+_MAX_PORTS = 160  # which keeps a kernel's parameters within about 4 KB
+
+Read = tuple[int, Walk]  # a step, and how it is walked
+
+
+class TooWide(Exception):
+    """Several outputs cannot share a call, or a stored `cat` cannot be made by one."""
+
+
+class _Obstacle(Exception):
+    def __init__(self, index: int, cause: Unfit | Factor) -> None:
+        self.index, self.cause = index, cause.with_traceback(None)  # whose frames would hold the user's tensors
+
+
+class _Reads(NamedTuple):
+    computed: dict[Read, list[Read]]  # what each reads in turn, latest first
+    # Of stored steps. There is no window for a number, in an empty call, or where only the flattened tensor has one.
+    loaded: dict[int, dict[Walk, Window | None]]
+
+
+def call_of(splits: Splits, outputs: Sequence[Whole]) -> tuple[Call, list[Source]]:
+    """The call that computes outputs of one shape, and its operands."""
+    steps, (_, _, _, device), shape = splits.graph.steps, outputs[0].meta, outputs[0].meta.shape
+    pieces, reads = _fitted(splits, outputs)
+    graph, values, specs = Graph(), {}, []
+    operands: list[Source] = []
+    # Inputs first and in order, as a built-in's operands are.
+    for index in sorted(reads.loaded, key=lambda i: steps[i].detail[0] if steps[i].op == "input" else math.inf):
+        for source, spec, walks in _operands(splits, index, reads.loaded[index], pieces.shape, device):
+            for walk, nth in walks.items():
+                values[index, walk] = graph.input(len(operands), spec.dtype, nth).to(steps[index].dtype)
+            operands.append(source)
+            specs.append(spec)
+    for read, arguments in reversed(reads.computed.items()):
+        values[read] = _rebuilt(graph, steps[read[0]], [values[argument] for argument in arguments])
+    formula = graph.finish([[values[y.step, walk].to(y.meta.dtype) for walk in pieces.walks] for y in outputs])
+    windows = () if pieces.shape == shape else tuple(window_of(walk, shape, pieces.shape) for walk in pieces.walks)
+    results = tuple(Spec(shape, y.meta.strides, y.meta.dtype, windows) for y in outputs)
+    return Call(formula, pieces.shape, tuple(specs), results, device), operands
+
+
+def _fitted(splits: Splits, outputs: Sequence[Whole]) -> tuple[Pieces, _Reads]:
+    """Divide the outputs, and split the graph, until every read can be followed to a stored tensor."""
+    first = outputs[0]
+    pieces, dividing = Pieces.of(first.meta.shape), None  # and the last `cat` that divided them
+    while True:
+        own = first.step if first.step in splits.reasons and first == splits.stored(first.step) else None
+        try:
+            reads = _followed(splits, outputs, pieces, own)
+        except _Obstacle as obstacle:
+            index, cause = obstacle.index, obstacle.cause
+            if isinstance(cause, Factor) and pieces.count_after(cause) <= _MAX_PIECES:
+                pieces, dividing = pieces.factored(cause), index if cause.unrolled else dividing
+                continue
+            too_wide = isinstance(cause, Factor)
+            why = (
+                f"would need more than {_MAX_PIECES} equal pieces"
+                if too_wide
+                else "is read in an order that no window follows"
+            )
+        else:
+            ports = sum(len(walks) for index, walks in reads.loaded.items() if splits.graph.varies(index))
+            if ports + len(outputs) * len(pieces.walks) <= _MAX_PORTS or (dividing is None and len(outputs) == 1):
+                return pieces, reads
+            index, too_wide, why = dividing or 0, True, f"would need more than {_MAX_PORTS} windows"
+        if too_wide and (len(outputs) > 1 or index == own):
+            raise TooWide
+        splits.add(index, why)
+        pieces, dividing = Pieces.of(first.meta.shape), None
+
+
+def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: int | None) -> _Reads:
+    """From the outputs back. `own` is the split step that this very call stores, if any."""
+    graph, shape, empty, reads = splits.graph, pieces.shape, 0 in pieces.shape, _Reads({}, {})
+    walks: dict[int, dict[Walk, None]] = {y.step: dict.fromkeys(pieces.walks) for y in outputs}
+    for index in range(max(walks), -1, -1):
+        step, is_loaded = graph.steps[index], splits.is_stored(index) and index != own
+        for walk in walks.get(index, ()):
+            try:
+                if is_loaded:
+                    reads.loaded.setdefault(index, {})[walk] = None if empty else _window(splits, index, walk, shape)
+                    continue
+                if step.op == "view" and not empty:
+                    arguments = [(step.args[0], graph.once(through_view, walk, step.detail, shape))]
+                elif step.op == "cat" and not empty:
+                    part, inside = through_cat(walk, step.detail, shape)
+                    arguments = [(step.args[part], inside)]
+                else:
+                    arguments = [(arg, walk) for arg in step.args]
+            except (Unfit, Factor) as cause:
+                raise _Obstacle(index, cause) from None
+            reads.computed[index, walk] = arguments
+            for arg, inside in arguments:
+                walks.setdefault(arg, {})[inside] = None
+    return reads
+
+
+def _window(splits: Splits, index: int, walk: Walk, shape: Shape) -> Window | None:
+    try:
+        return window_of(walk, splits.stored(index).meta.shape, shape) if splits.graph.varies(index) else None
+    except Unfit:
+        return None
+
+
+def _operands(
+    splits: Splits, index: int, loads: dict[Walk, Window | None], shape: Shape, device: torch.device
+) -> Iterator[tuple[Source, Spec, dict[Walk, int]]]:
+    """A stored step as one operand or more, each with the number of each walk's window."""
+    step = splits.graph.steps[index]
+    if not splits.graph.varies(index):
+        yield step.detail[0], Spec((), (), step.dtype), dict.fromkeys(loads, 0)
+        return
+    whole = splits.stored(index)
+    own_shape, strides, dtype, own_device = whole.meta
+    if own_shape and own_device != device:  # only single elements of a CPU tensor can have got here, as scalars
+        for walk in loads:
+            element = (0,) * len(own_shape) if 0 in shape else window_of(walk, own_shape, shape).start
+            yield whole._replace(views=(operator.itemgetter(element),)), Spec((), (), dtype), {walk: 0}
+    elif 0 in shape:
+        nothing = () if broadcasts_to(own_shape, shape) else (Window((0,) * len(own_shape), (Move(),) * len(shape)),)
+        yield splits.source(whole), Spec(own_shape, strides, dtype, nothing), dict.fromkeys(loads, 0)
+    else:
+        if None in loads.values():
+            whole, own_shape, strides = whole._replace(views=(Tensor.flatten,)), (math.prod(own_shape),), (1,)
+            loads = {walk: window_of(walk, own_shape, shape) for walk in loads}
+        plain = (Window.broadcasting(own_shape, shape),) if broadcasts_to(own_shape, shape) else None
+        for group in _disjoint({walk: window for walk, window in loads.items() if window}, own_shape, shape):
+            windows = tuple(group.values())
+            spec = Spec(own_shape, strides, dtype, () if windows == plain else windows)
+            yield splits.source(whole), spec, {walk: nth for nth, walk in enumerate(group)}
+
+
+def _disjoint(windows: dict[Walk, Window], own_shape: Shape, shape: Shape) -> list[dict[Walk, Window]]:
+    """Windows that overlap belong to separate operands, so that autograd adds their gradients."""
+    groups: list[dict[Walk, Window]] = []
+    for walk, window in sorted(windows.items()):
+        apart = (g for g in groups if not any(overlap(window, other, own_shape, shape) for other in g.values()))
+        if (group := next(apart, None)) is None:
+            groups.append(group := {})
+        group[walk] = window
+    return groups
+
+
+def _rebuilt(graph: Graph, step: Step, args: Sequence[Value]) -> Value:
+    if step.op in ("view", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
+        return sum(args[1:], args[0]) if step.dtype.is_floating_point else args[0]
+    if step.op == "cast":
+        return args[0].to(step.dtype)
+    return graph.add(Step(step.op, tuple([arg.index for arg in args]), step.dtype, step.detail))
