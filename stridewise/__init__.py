@@ -3,6 +3,8 @@
 The names below and those in `stridewise.nn` are the public API. Submodules are internal.
 """
 
+import sys as _sys
+
 from . import nn
 from .backends import backend
 from .fusion.fuse import fuse
@@ -42,6 +44,14 @@ from .ops.slices import activate_slices, activate_slices_
 from .ops.softmax import softmax
 
 __version__ = "0.1.0"
+
+# Pickles name the modules in which these were released.
+for _old, _new in {
+    "acceleration": "acceleration",
+    "acceleration_report": "report",
+    "explanation": "explanation",
+}.items():
+    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[f"{__name__}.models.{_new}"]
 
 logistic = sigmoid
 logistic_ = sigmoid_

@@ -31,7 +31,7 @@ FUNCTIONS = {
     "lerp": (torch.lerp, 3),
     "where": (lambda a, b: torch.where(a > b, a, b), 2),
 }
-WITHOUT_GRADIENT = {"and", "or", "xor", "lt", "le", "eq", "ne", "heaviside"}
+WITHOUT_GRADIENT = {"and", "or", "xor", "lt", "le", "gt", "ge", "eq", "ne", "heaviside"}
 
 
 def values_and_gradients(function, columns):

@@ -423,3 +423,48 @@ def test_a_repeated_call_builds_nothing_and_explain_keeps_nothing(monkeypatch):
         monkeypatch.undo()
         monkeypatch.setattr(tree.nodes, "put", lambda *_: pytest.fail("the tree grew"))
         sw.explain(calls)
+
+
+def test_values_may_be_left_in_the_arguments_containers(backend):
+    def step(state, history):
+        state["x"] = state["x"] * 2
+        history[0].append(state["x"] + len(str(history[1])))
+        return state
+
+    found = []
+    for function in (sw.fuse(step), step):
+        state, history = {"x": tensor([1.0, 2.0])}, ([], [tensor(3.0)])
+        assert [function(state, history)["x"] is state["x"] for _ in range(2)] == [True] * 2
+        found.append((state, history))
+    assert_close(*found)
+
+
+@dataclasses.dataclass
+class Settings:
+    activation: object = decorated
+
+
+def test_a_fused_function_may_be_a_default():
+    assert pickle.loads(pickle.dumps(Settings())).activation is Settings.activation is decorated
+
+
+def test_released_pickles_of_functions_load():
+    assert pickle.loads(b"cstridewise.acceleration\naccelerate\n.") is sw.accelerate
+    assert pickle.loads(b"cstridewise.explanation\nexplain\n.") is sw.explain
+
+
+@pytest.mark.parametrize("name", ["gt", "ge", "lt", "le", "__rtruediv__", "__rsub__", "rsub"])
+def test_the_order_of_operands_decides_the_strides(backend, name):
+    function = getattr(torch, name, None) or getattr(torch.Tensor, name)
+    for x, y in ((randn(2, 3), randn(3, 2).T), (randn(3, 2).T, randn(2, 3))):
+        assert_close(sw.fuse(function)(x, y), function(x, y), check_stride=True)
+
+
+def test_casts_and_views_do_not_count_towards_the_limit():
+    def function(x, like):
+        for _ in range(400):
+            x = (x.float() * 1.001).to(tensor=like).clone()[...]
+        return x
+
+    with sw.backend("eager"):
+        assert_close(sw.fuse(function)(x := randn(3), x), function(x, x))

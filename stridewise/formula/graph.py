@@ -11,7 +11,7 @@ import torch
 from .dtypes import HALVES, compute_dtype
 
 Number = bool | int | float
-PREDICATES = ("lt", "le", "eq", "ne")
+PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Step(NamedTuple):

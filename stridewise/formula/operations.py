@@ -52,7 +52,9 @@ class Operation(NamedTuple):
 
 OPERATIONS = {
     **dict.fromkeys(("add", "mul", "maximum", "minimum", "fmax", "fmin", "heaviside", "sign"), Operation()),
-    **dict.fromkeys(("and", "or", "xor", *PREDICATES), Operation()),
+    **dict.fromkeys(("and", "or", "xor", "lt", "le", "eq", "ne"), Operation()),
+    "gt": Operation(define=lambda dtype, a, b: a > b),
+    "ge": Operation(define=lambda dtype, a, b: a >= b),
     **dict.fromkeys(("sub", "floor_divide", "trunc_divide", "remainder", "fmod"), Operation(takes_bool=False)),
     **dict.fromkeys(("neg", "abs", "relu"), Operation(takes_bool=False)),
     **dict.fromkeys(("div", "atan2", "sqrt", "sin", "cos", "erf", "sigmoid", "tanh"), Operation(to_float=True)),
@@ -74,7 +76,7 @@ OPERATIONS = {
     ),
     # PyTorch's `1 / x` goes through `reciprocal`, so autocast widens it, though not `torch.div(1, x)`.
     "reflected_div": Operation(
-        to_float=True, autocasts=True, define=lambda dtype, a, b: _primitive("div", dtype, a, b)
+        to_float=True, autocasts=True, define=lambda dtype, b, a: _primitive("div", dtype, a, b)
     ),
     "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
     "silu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("sigmoid", dtype, x)),

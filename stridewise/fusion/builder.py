@@ -49,7 +49,7 @@ class Builder:
                 returned = spelling.add(*args, **kwargs)
         except (TypeError, KeyError, AttributeError) as error:
             raise Unknown(f"`{name}` with these arguments") from error
-        self.calls += 1
+        self.calls += spelling.passes_numbers  # casts and views are free
         result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
         metas = tuple([x.meta for x in self.values[parent.slots :]])
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))

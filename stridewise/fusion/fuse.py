@@ -1,6 +1,7 @@
 """`fuse`: record a function on every call, and run the schedule of the path that it took."""
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -63,19 +64,22 @@ class Fused:
         self._method = functools.update_wrapper(method, function, updated=())  # Dynamo needs a method to be a function
 
     def __set_name__(self, owner: type, name: str) -> None:
-        setattr(owner, name, self._method)
+        if not self._is_importable():
+            setattr(owner, name, self._method)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
-            return self._method
+            return self._method if is_dynamo_compiling() or not self._is_importable() else self
         return functools.partial(self, instance) if is_dynamo_compiling() else types.MethodType(self._method, instance)
 
     def __reduce__(self) -> Any:
-        names = vars(self).get("__qualname__", "").split(".")
-        found = functools.reduce(
-            lambda owner, name: getattr(owner, name, None), names, sys.modules.get(self.__module__)
-        )
-        return self.__qualname__ if found is self else (fuse, (self.__wrapped__,))
+        return self.__qualname__ if self._is_importable() else (fuse, (self.__wrapped__,))
+
+    def _is_importable(self) -> bool:
+        found: Any = sys.modules.get(self.__module__)
+        for name in vars(self).get("__qualname__", "").split("."):
+            found = inspect.getattr_static(found, name, None)
+        return found is self
 
     def __repr__(self) -> str:
         return f"fuse({self.__wrapped__!r})"
@@ -104,13 +108,14 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     tensors: list[Any] = []
     slots: dict[int, int] = {}
     nested: dict[int, Tensor] = {}
-    places, has_complex = [], False
+    places, containers, has_complex = [], [], False
     for place, x in enumerate(values):
         if isinstance(x, Tensor):
             if (slot := slots.setdefault(id(x), len(tensors))) == len(tensors):
                 tensors.append(x)
             places.append((place, slot))
         elif isinstance(x, (tuple, list, dict)):
+            containers.append(x)
             nested |= {id(item): item for item in tensors_in(x)}
         elif type(x) is complex:
             has_complex = True
@@ -132,7 +137,9 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         else:
             result = recording.call(function, values, kwargs)
         wanted: tuple[int, ...]
-        if type(result) is StandIn and result.recording is recording:
+        if containers and (stored := _stored_in(containers)):
+            wanted, rebuild = _returned_and_stored(recording, result, stored)
+        elif type(result) is StandIn and result.recording is recording:
             wanted, rebuild = (result.slot,), None
         else:
             wanted, rebuild = _returned(recording, result)
@@ -168,6 +175,30 @@ def _returned(recording: Recording, result: Any) -> tuple[tuple[int, ...], Calla
         return internals.tree_unflatten(others, structure)
 
     return wanted, rebuild
+
+
+def _stored_in(container: Any) -> list[tuple[Any, Any]]:
+    """Each list or dict in which the function has put a stand-in, with the index or key."""
+    if not isinstance(container, (tuple, list, dict)):
+        return []
+    items = list(container.items() if isinstance(container, dict) else enumerate(container))
+    own = [(container, key) for key, x in items if not isinstance(container, tuple) and type(x) is StandIn]
+    return own + [found for _, x in items for found in _stored_in(x)]
+
+
+def _returned_and_stored(
+    recording: Recording, result: Any, stored: Sequence[tuple[Any, Any]]
+) -> tuple[tuple[int, ...], Callable[[Outputs], Any]]:
+    """What a function leaves in its arguments' lists and dicts is a result too."""
+    wanted, rebuild = _returned(recording, (result, [container[key] for container, key in stored]))
+
+    def rebuild_and_store(outputs: Outputs) -> Any:
+        returned, tensors = rebuild(outputs)
+        for (container, key), tensor in zip(stored, tensors, strict=True):
+            container[key] = tensor
+        return returned
+
+    return wanted, rebuild_and_store
 
 
 def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwatched: bool) -> _Leaf:

@@ -185,6 +185,8 @@ class Recording(TorchFunctionMode):
             if type(args[0]) is StandIn:
                 return METADATA[name](args[0].recording.meta(args[0].slot), *args[1:], **kwargs)
             return func(*args, **kwargs)
+        if name == "__repr__":
+            return func(*args, **kwargs)
         return independent.run(self, independent.describe(func), func, args, kwargs)
 
     def _pattern(self, x: Any, spelling: Spelling, numbers: list[Any]) -> Pattern:

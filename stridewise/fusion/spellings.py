@@ -52,7 +52,7 @@ def spelling_of(func: Any) -> Spelling | None:
     if name.startswith("__i") and base[1:] in _OF_VALUES:
         base, in_place = base[1:], True
     if reflected:
-        base = "reflected_div" if base in ("rdiv", "rtruediv") else base[1:]
+        base, reflected = ("reflected_div", False) if base in ("rdiv", "rtruediv") else (base[1:], True)
     if name == "copy_":
         return KNOWN.setdefault(func, Spelling(copy_into, True, in_place=True))
     if base in _OF_VALUES:
@@ -169,8 +169,6 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "sub": partial(_scaled, "sub"),
     "rsub": lambda input, other, *, alpha=None: _scaled("sub", other, input, alpha=alpha),
     "div": _div,
-    "gt": lambda input, other: emit("lt", other, input),
-    "ge": lambda input, other: emit("le", other, input),
     "max": partial(_extremum, "max"),
     "min": partial(_extremum, "min"),
     "square": lambda input: emit("pow", input, 2),
@@ -215,7 +213,7 @@ _OF_VALUES |= {alias: _OF_VALUES[name] for name, aliases in _ALIASES.items() for
 
 
 def _to_like(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    other = args[0] if args else kwargs.pop("other", None)
+    other = args[0] if args else kwargs.pop("other", kwargs.pop("tensor", None))
     if isinstance(other, Tensor):
         args = (other.device, other.dtype, *args[1:])
     return Tensor.to, (input, *args), kwargs
