@@ -15,6 +15,7 @@ Function = Callable[..., Any]
 Draw = Callable[..., Tensor]  # (*shape, dtype=the row's)
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _ZEROS = WeakTensorKeyDictionary()  # made once for each input, outside the timed calls
+_EPS = 1e-6
 _GATES = ["sigmoid", "sigmoid", "tanh", "sigmoid"]
 
 
@@ -25,6 +26,8 @@ class Case(NamedTuple):
     inputs: Callable[[Draw, int], list[Tensor]]  # given the elements of one full-size tensor
     passes: float  # over such a tensor in the forward, to turn a size in bytes into elements
     peer: tuple[str, Function] | None = None
+    trained: int | None = None  # how many of the inputs, from the first, get a gradient; all by default
+    peer_waits: bool = False  # for the GPU, so that no CUDA graph can capture it
 
 
 def _fit(count: int, *inner: int) -> tuple[int, ...]:
@@ -97,6 +100,41 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * (1 + scale) + shift
 
 
+def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    wide = total.float() if total.dtype != torch.float64 else total
+    return weight * (wide * (wide.square().mean(-1, keepdim=True) + _EPS).rsqrt()).to(x.dtype), total
+
+
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    half = q.shape[-1] // 2
+    return tuple(x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None] for x in (q, k))
+
+
+def _heads(draw: Draw, count: int) -> list[Tensor]:
+    """Queries with four times the keys' heads, and angles whose two halves are equal, as in Llama."""
+    batch, tokens, heads, half = _fit(count // 8, 1024, 8, 64)
+    q, k = (draw(batch, tokens, heads * factor, 2 * half).transpose(1, 2) for factor in (4, 1))
+    return [q, k, *(draw(1, tokens, half).repeat(1, 1, 2) for _ in range(2))]
+
+
+def _norm(name: str, width: int, parameters: int, peer: tuple[str, Function]) -> Case:
+    def calling(library: Any) -> Function:
+        return lambda x, *given: getattr(library, name)(x, x.shape[-1:], *given, eps=_EPS)
+
+    return Case("rows", calling(sw), calling(functional), _widths(1, *[0] * parameters, width=width), 2, peer)
+
+
+def _cross_entropy(classes: int) -> Case:
+    def inputs(draw: Draw, count: int) -> list[Tensor]:
+        logits = draw(*_fit(count, classes))
+        return [logits, torch.arange(len(logits), device=logits.device) * 7919 % logits.shape[1]]
+
+    name, liger = _liger("cross_entropy", "LigerCrossEntropyFunction", 0, 1, then=(None,))
+    peer = name, lambda *given: liger(*given)[0]
+    return Case("rows", sw.cross_entropy, functional.cross_entropy, inputs, 1, peer, trained=1, peer_waits=True)
+
+
 def _builtin_lstm(gates: Tensor, cell: Tensor) -> Any:
     # It adds two sets of gates. Zeros of stride 0 would send it down its slow indexing path, so they are dense.
     if gates not in _ZEROS:
@@ -104,10 +142,10 @@ def _builtin_lstm(gates: Tensor, cell: Tensor) -> Any:
     return torch.ops.aten._thnn_fused_lstm_cell(gates, _ZEROS[gates], cell)[:2]
 
 
-def _liger(module: str, name: str, *order: int) -> tuple[str, Function]:
+def _liger(module: str, name: str, *order: int, then: tuple[Any, ...] = ()) -> tuple[str, Function]:
     def call(*inputs: Tensor) -> Any:
         function = getattr(__import__(f"liger_kernel.ops.{module}", fromlist=[name]), name)
-        return function.apply(*(inputs[place] for place in order))
+        return function.apply(*(inputs[place] for place in order), *then)
 
     return "Liger", call
 
@@ -117,6 +155,7 @@ def _with_small(full: tuple[int, ...], *small: Callable[..., tuple[int, ...]]) -
 
 
 _SWIGLU = _liger("swiglu", "LigerSiLUMulFunction", 0, 1)
+_RMS_NORM = _liger("rms_norm", "LigerRMSNormFunction", 0, 1, then=(_EPS,))
 CASES = {
     "same shape (mul)": Case("dense", sw.mul, torch.mul, _widths(1, 1), 3),
     "tanh": Case("dense", sw.tanh, torch.tanh, _widths(1), 2),
@@ -178,6 +217,19 @@ CASES = {
         _with_small((8, 512, 512), lambda b, h, q, k: (b, 1, 1, k)),
         2,
     ),
+    "log-softmax": Case("softmax", sw.log_softmax, lambda x: x.log_softmax(-1), _widths(1, width=32000), 2),
+    "RMSNorm": _norm("rms_norm", 4096, 1, _RMS_NORM),
+    "RMSNorm of heads": _norm("rms_norm", 128, 1, _RMS_NORM),
+    "LayerNorm": _norm("layer_norm", 768, 2, _liger("layer_norm", "LigerLayerNormFunction", 0, 1, 2, then=(_EPS,))),
+    "add and RMSNorm": _fused(
+        add_and_norm,
+        _widths(1, 1, 0, width=4096),
+        4,
+        _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", 0, 1, 2, then=(_EPS,)),
+    ),
+    "cross-entropy, 32000 classes": _cross_entropy(32000),
+    "cross-entropy, 50257 classes": _cross_entropy(50257),
+    "rotary": _fused(rotary, _heads, 2.5, _liger("rope", "LigerRopeFunction", 0, 1, 2, 3))._replace(trained=2),
 }
 
 
@@ -187,7 +239,7 @@ def seeded(device: torch.device | str, seed: int) -> torch.Generator | None:
 
 
 def make_inputs(name: str, dtype: str, size: int, device: str) -> list[Tensor]:
-    """Leaves that require grad, for a forward that moves about `size` bytes."""
+    """Leaves, for a forward that moves about `size` bytes."""
 
     def draw(*shape: int, dtype: torch.dtype = DTYPES[dtype]) -> Tensor:
         # Away from 0, for divisors.
@@ -196,4 +248,5 @@ def make_inputs(name: str, dtype: str, size: int, device: str) -> list[Tensor]:
     generator = seeded(device, 0)
     case = CASES[name]
     passes = 2 if case.group == "broadcast" and case.passes == 3 and dtype == "fp32" else case.passes
-    return [x.detach().requires_grad_() for x in case.inputs(draw, int(size / passes / DTYPES[dtype].itemsize))]
+    inputs = case.inputs(draw, int(size / passes / DTYPES[dtype].itemsize))
+    return [x.detach().requires_grad_(place < (case.trained or len(inputs))) for place, x in enumerate(inputs)]

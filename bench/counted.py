@@ -58,9 +58,9 @@ class Count:
 
     def prepare(self) -> None:
         case, inputs = CASES[self.case], make_inputs(self.case, self.dtype, self.size, "meta")
-        (call,) = planned_calls(case.ours, inputs, {})
+        calls = planned_calls(case.ours, inputs, {})
         for way, eager in zip(("forward", "backward"), eager_bytes(case.eager, inputs), strict=True):
-            plans = getattr(call, way)
+            plans = [getattr(call, way) for call in calls]
             self.records.append(
                 {
                     "kind": "counted",

@@ -32,12 +32,10 @@ class Dump:
     folder: Path
 
     def prepare(self) -> None:
-        (call,) = planned_calls(
-            CASES[self.case].ours, make_inputs(self.case, self.dtype, _SIZES[self.size], "meta"), {}
-        )
+        calls = planned_calls(CASES[self.case].ours, make_inputs(self.case, self.dtype, _SIZES[self.size], "meta"), {})
         stem = "-".join([*re.findall(r"\w+", self.case), self.dtype, self.size])
         for way in ("forward", "backward"):
-            for index, launch in enumerate(launch for plan in getattr(call, way) for launch in plan.launches):
+            for index, launch in enumerate(launch for call in calls for launch in getattr(call, way).launches):
                 ptx = instructions(compiled_for_h100(launch).asm["ptx"])
                 (self.folder / f"{stem}-{way}-{index}.ptx").write_text(f"// {launch.tiling.programs} programs\n{ptx}")
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ _CHECKED_BYTES = 1 << 25  # above this, float64 is too large to keep in every wo
 
 
 def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
-    outputs = tensors_in(function(*inputs))
+    outputs, trained = tensors_in(function(*inputs)), [x for x in inputs if x.requires_grad]
     draw = functools.partial(
         torch.rand, dtype=torch.bfloat16, device=inputs[0].device, generator=seeded(inputs[0].device, 1)
     )
@@ -35,13 +35,13 @@ def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
     seeds = [torch.empty_like(y).copy_(draw(y.shape)) for y in outputs]
     return {
         "forward": lambda: function(*inputs),
-        "backward": lambda: torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True),
+        "backward": lambda: torch.autograd.grad(outputs, trained, seeds, retain_graph=True, allow_unused=True),
     }
 
 
 def floor_bytes(function: Function, inputs: Sequence[Tensor]) -> dict[str, int]:
     calls = planned_calls(function, inputs, {})
-    return {way: sum(p.floor_bytes for call in calls for p in getattr(call, way)) for way in ("forward", "backward")}
+    return {way: sum(getattr(call, way).floor_bytes for call in calls) for way in ("forward", "backward")}
 
 
 @dataclass
@@ -64,12 +64,11 @@ class Row:
                 self.functions[case.peer[0]] = case.peer[1]
             if case.group in ("dense", "broadcast", "strided") and importlib.util.find_spec("flag_gems"):
                 self.functions["FlagGems"] = case.eager
-        exact = [x.detach().double().requires_grad_() if self.size <= _CHECKED_BYTES else x for x in self._inputs()]
-        expected = _results(case.eager, exact)
+        expected = _results(case.eager, self._exact_inputs if self.size <= _CHECKED_BYTES else self._inputs)
         for name, function in self.functions.items():
             try:
                 with _context(name):
-                    results = _results(function, self._inputs())
+                    results = _results(function, self._inputs)
                 gap = max(_gap(got, wanted) for got, wanted in zip(results, expected, strict=True))
                 del results
                 if not gap <= _TOLERANCES[self.dtype]:
@@ -116,11 +115,17 @@ class Row:
     def _inputs(self) -> list[Tensor]:
         return make_inputs(self.case, self.dtype, self.size, self.device)
 
+    def _exact_inputs(self) -> list[Tensor]:
+        wide = ((x.detach().double() if x.is_floating_point() else x, x.requires_grad) for x in self._inputs())
+        return [x.requires_grad_(is_trained) for x, is_trained in wide]
+
     def _timed(self, name: str, step: Step) -> Record:
         step()  # a first call may compile or autotune
         peak = peak_bytes(step)
         whole = call_time(step, calls=max(2, min(10, (1 << 31) // self.size)))
-        return {"implementation": name, "kernel_us": kernel_time(captured(step)), "call_us": whole, "peak_bytes": peak}
+        case = CASES[self.case]
+        kernel = kernel_time(step if case.peer_waits and case.peer and name == case.peer[0] else captured(step))
+        return {"implementation": name, "kernel_us": kernel, "call_us": whole, "peak_bytes": peak}
 
 
 def _copies(floors: dict[str, int], device: str) -> dict[str, Step]:
@@ -140,8 +145,10 @@ def _context(name: str) -> Any:
     return sw.backend("triton") if name == OURS else contextlib.nullcontext()
 
 
-def _results(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return [y.detach() for step in steps(function, inputs).values() for y in tensors_in(step())]
+def _results(function: Function, inputs: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """Each direction gets inputs of its own, since a peer may overwrite them."""
+    outputs = [y.detach() for y in tensors_in(function(*inputs()))]
+    return outputs + tensors_in(steps(function, inputs())["backward"]())
 
 
 def _gap(got: Tensor, wanted: Tensor) -> float:

@@ -23,6 +23,7 @@ from .timing import Step, call_time, captured, kernel_time
 from .workers import Job, Record, run_jobs
 
 _F, _B = "forward", "backward"
+_CROSS_ENTROPIES = ("cross-entropy, 32000 classes", "cross-entropy, 50257 classes")
 # For each kind: the values of each setting, and the cases that it decides.
 SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
     "map": (
@@ -62,10 +63,20 @@ SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
         [(case, _B) for case in ("row normalizer (div)", "NCHW channel (mul)", "learned scalar (mul)")],
     ),
     "finish": (((4, 8, 16), (2, 4), (32, 128), (0,)), [("RGB, width 3 (mul)", _B), ("bias (add)", _B)]),
-    "softmax": (
-        ((2, 4, 8), (1, 2, 4), (128,), (0,)),
-        list(itertools.product(("softmax", "attention softmax"), (_F, _B))),
+    "run": (((2, 4, 8), (2, 4, 8), (65536,), (0,)), [(case, _B) for case in _CROSS_ENTROPIES]),
+    "held": (
+        ((4, 8), (1, 2, 4), (0,), (0,), (1,), (64, 128, 256)),
+        [
+            *itertools.product(("RMSNorm of heads", "RMSNorm", "LayerNorm"), (_F,)),
+            *itertools.product(("softmax", "attention softmax"), (_F, _B)),
+        ],
     ),
+    "held_summed": (
+        ((4, 8, 16), (1, 2), (0,), (1, 2, 4), (1, 3)),
+        [(case, _B) for case in ("RMSNorm", "LayerNorm", "add and RMSNorm")],
+    ),
+    "walked": (((4, 8, 16), (2, 4, 8), (128,), (4,), (1, 2, 3)), [(case, _F) for case in _CROSS_ENTROPIES]),
+    "rewalked": (((8, 16), (2, 4, 8), (128,), (0,), (1, 2)), [("log-softmax", _B)]),
 }
 _THRESHOLD_CASES = ("bias (add)", "LayerScale (mul)", "row normalizer (div)", "two halves (mul)")
 

@@ -12,24 +12,24 @@ MIN_SAMPLES = 10
 Step = Callable[[], Any]
 
 
-def captured(step: Step) -> torch.cuda.CUDAGraph:
-    """The current stream must not be the default one."""
+def captured(step: Step) -> Step:
+    """The replay of its CUDA graph, which leaves out the host. The current stream must not be the default one."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
         step()
     finally:
         graph.capture_end()
-    return graph
+    return graph.replay
 
 
-def kernel_time(graph: torch.cuda.CUDAGraph, milliseconds: int = 5) -> list[float]:
-    """Replaying a graph leaves out the host. `do_bench` flushes the L2 cache before each replay."""
+def kernel_time(step: Step, milliseconds: int = 5) -> list[float]:
+    """`do_bench` flushes the L2 cache before each step."""
     from triton.testing import do_bench
 
     times: list[float] = []
     while len(times) < MIN_SAMPLES:  # `do_bench` takes as many as fit in the time, which can be one
-        times += [1000 * ms for ms in do_bench(graph.replay, warmup=1, rep=milliseconds, return_mode="all")]
+        times += [1000 * ms for ms in do_bench(step, warmup=1, rep=milliseconds, return_mode="all")]
         milliseconds *= 4
     return _quantiles(times)
 

@@ -1,4 +1,4 @@
-"""Elementwise PyTorch operations as Triton kernels that touch each byte once, forward and backward.
+"""Memory-bound PyTorch operations as Triton kernels that touch each byte once, forward and backward.
 
 The names below and those in `stridewise.nn` are the public API. Submodules are internal.
 """
@@ -40,8 +40,10 @@ from .ops.binary import (
 )
 from .ops.gates import glu, gru_gates, lstm_gates
 from .ops.linear import linear
+from .ops.losses import cross_entropy
+from .ops.norms import layer_norm, rms_norm
 from .ops.slices import activate_slices, activate_slices_
-from .ops.softmax import softmax
+from .ops.softmax import log_softmax, softmax
 
 __version__ = "0.1.0"
 
@@ -65,6 +67,7 @@ __all__ = [
     "atan2",
     "atan2_",
     "backend",
+    "cross_entropy",
     "div",
     "div_",
     "explain",
@@ -79,7 +82,9 @@ __all__ = [
     "gru_gates",
     "heaviside",
     "heaviside_",
+    "layer_norm",
     "linear",
+    "log_softmax",
     "logistic",
     "logistic_",
     "lstm_gates",
@@ -92,6 +97,7 @@ __all__ = [
     "pow_",
     "remainder",
     "remainder_",
+    "rms_norm",
     "rsub",
     "sigmoid",
     "sigmoid_",

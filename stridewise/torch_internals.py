@@ -98,6 +98,12 @@ def is_aten_operator(func: Any) -> bool:
     return getattr(func, "__module__", None) == "torch._ops.aten"
 
 
+def has_autocast(operator: str, device_type: str) -> bool:
+    """Whether the installed PyTorch's autocast has a rule for this ATen operator."""
+    key: Any = f"Autocast{device_type.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+
+
 def is_wrapping_for_vmap(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_add_batch_dim"
 

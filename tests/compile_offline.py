@@ -12,19 +12,21 @@ from stridewise.formula.call import Call, Spec
 from stridewise.formula.graph import Graph
 from stridewise.formula.primitives import HALF_VARIANTS, PRIMITIVES
 from stridewise.kernels.compiler import compile_launch
-from stridewise.kernels.plan import H100_MULTIPROCESSORS, Memory, plan
+from stridewise.kernels.plan import H100_MULTIPROCESSORS, plan
+from stridewise.kernels.work import Memory
 from stridewise.models.explanation import planned_calls
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)
 }
+SPELLED = [name for name, primitive in PRIMITIVES.items() if primitive.triton]
 FOR_HALVES = {name for variants in HALF_VARIANTS.values() for name in variants.values()}
 
 
 def arguments(name, values, condition, number):
     """As many as its spelling has places for."""
     count = 1 + max(map(int, re.findall(r"{(\d)}", PRIMITIVES[name].triton)))
-    if name in ("where", "gate"):
+    if name in ("where", "gate", "checked_class"):
         return [condition, *values[: count - 1]]
     return [values[0], number] if name == "pow_number" else values[:count]
 
@@ -46,7 +48,7 @@ def every_primitive(dtype):
     *values, number = (graph.input(place, dtype) for place in range(4))
     terms = [
         graph.apply(name, *arguments(name, values, values[0] < values[1], number)).to(dtype)
-        for name in PRIMITIVES
+        for name in SPELLED
         if takes(name, dtype)
     ]
     x = torch.empty(1000, dtype=dtype, device="meta")
@@ -57,19 +59,22 @@ def every_primitive(dtype):
 
 def main(target):
     launches = [every_primitive(dtype) for dtype in (torch.float32, torch.float64, torch.int64)]
-    assert {step.op for launch in launches for step in launch.formula.steps} >= PRIMITIVES.keys()
+    assert {step.op for launch in launches for step in launch.formula.steps} >= set(SPELLED)
     names = [
         "per-feature divisor (div)",
         "width 1001 (mul)",
         "transposed (mul)",
         "interleaved slices",
         "attention softmax",
+        "LayerNorm",
+        "cross-entropy, 50257 classes",
     ]
     calls = [(CASES[name].ours, make_inputs(name, "bf16", 1 << 24, "meta")) for name in names]
+    calls.append((sw.fuse(lambda x: x.amin(0)), [torch.empty(4096, 64, dtype=torch.float64, device="meta")]))
     calls.append((sw.tanh, [torch.empty(1000, dtype=torch.float16, device="meta")]))
     for function, inputs in calls:
-        (call,) = planned_calls(function, inputs, {})
-        launches += [launch for planned in call.forward + call.backward for launch in planned.launches]
+        for call in planned_calls(function, inputs, {}):
+            launches += call.forward.launches + call.backward.launches
     for launch in launches:
         assert compile_launch(launch, target).kernel
     print("compiled")

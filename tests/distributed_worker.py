@@ -7,6 +7,7 @@ import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.nn import functional
 from torch.testing import assert_close
 
 import stridewise as sw
@@ -58,6 +59,11 @@ def check_dtensors(mesh, bound):
     check(sw.fuse(swapped), swapped, [((4, 8), Shard(1)), whole], False)
     check(sw.softmax, lambda x: x.softmax(-1), [rows], True)
     check(sw.softmax, lambda x: x.softmax(-1), [((4, 8), Shard(1))], False)
+    norm = lambda x, w: functional.rms_norm(x, (8,), w)  # noqa: E731
+    assert check(lambda x, w: sw.rms_norm(x, (8,), w), norm, [rows, whole], True)[1].placements == (Partial(),)
+    centred = lambda x: (x - x.mean(0)).logsumexp(0)  # noqa: E731
+    check(sw.fuse(centred), centred, [((600, 6), Shard(1))], True)
+    check(sw.fuse(centred), centred, [rows], False)
     for placement, local in ((Shard(0), True), (Shard(1), False)):
         halves = lambda x: torch.cat([x[:, :4].tanh(), x[:, 4:]], 1)  # noqa: E731
         check(lambda x: sw.activate_slices(x, {0: "tanh"}, chunks=2), halves, [((4, 8), placement)], local)

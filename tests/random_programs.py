@@ -1,4 +1,4 @@
-"""Seeded random programs of views and arithmetic, written as Python source so that a failure can be read."""
+"""Seeded random programs of views, arithmetic and reductions, as Python source so that a failure can be read."""
 
 import math
 import random
@@ -60,11 +60,32 @@ def _view(rng, name, x):
     )
 
 
+def _reduction(rng, name, x):
+    dims = tuple(rng.sample(range(x.dim()), rng.randrange(x.dim() + 1))) or None
+    dim, keep = rng.randrange(-x.dim(), x.dim()) if x.dim() else 0, rng.random() < 0.7
+    # Nothing whose gradient jumps at a tie or at 0: views repeat elements, and rounding would decide.
+    return rng.choice(
+        [
+            f"{name}.sum({dims}, keepdim={keep})",
+            f"{name} - {name}.mean({dims}, keepdim={keep})",
+            f"{name}.var({dims}, correction=0, keepdim={keep})",
+            f"{name}.logsumexp({dim}, keepdim={keep})",
+            f"{name}.softmax({dim})",
+            f"{name}.log_softmax({dim})",
+            f"{name} * {name}.detach().amax({dim}, keepdim=True)",
+            f"F.rms_norm({name}, {tuple(x.shape[dim:])}, eps=0.1)",
+            f"F.cross_entropy({name}, ({name}.detach().select(1, 0) > 0.1).long(), reduction='none')",
+        ]
+    )
+
+
 def _line(rng, values):
     names = list(values)
     a, b, c = rng.choice(names[-3:]), rng.choice(names), rng.choice(names)
     dim = rng.randrange(-3, 3)
     kind = rng.random()
+    if rng.random() < 0.2 and values[a].numel():
+        return _reduction(rng, a, values[a])
     if kind < 0.4:
         return _view(rng, a, values[a])
     if kind < 0.55:
@@ -105,7 +126,10 @@ def random_program(seed, device):
     header, lines = f"def program({', '.join(f'x{n}' for n in range(len(inputs)))}):", []
 
     def built(lines, returned):
-        source, namespace = "\n    ".join([header, *lines, f"return {returned}"]), {"torch": torch}
+        source, namespace = (
+            "\n    ".join([header, *lines, f"return {returned}"]),
+            {"torch": torch, "F": torch.nn.functional},
+        )
         exec(source, namespace)
         return source, namespace["program"]
 

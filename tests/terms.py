@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from stridewise.fusion.operands import tensors_in
 
 # These only move and add elements, so they do the same to sizes.
-LINEAR = {"sum", "cat", "stack", "clone", "where", "_unsafe_view", "slice_backward", "select_backward"}
+LINEAR = {"sum", "mean", "cat", "stack", "clone", "where", "_unsafe_view", "slice_backward", "select_backward"}
 POINTWISE = {"copy", "_to_copy", "masked_fill", "floor_divide", "softplus_backward", "threshold_backward"}  # untagged
 PRODUCTS = {"mm", "bmm", "addmm"}
 # These subtract inside one operator. Each gives the terms that its own result is made of.

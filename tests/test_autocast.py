@@ -14,6 +14,7 @@ from stridewise.models.acceleration import _REPLACEMENTS
 pytestmark = pytest.mark.no_kernels
 
 UNARY = "neg abs sign reciprocal square sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
+REDUCTIONS = "sum mean amax var std logsumexp softmax log_softmax"
 OPERATORS = [getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
 EXPRESSIONS = {
     **{name: getattr(torch, name) for name in UNARY.split()},
@@ -24,6 +25,10 @@ EXPRESSIONS = {
     "torch.div(2, x)": lambda x: torch.div(2, x),
     "special": lambda x: (torch.special.expm1(x), torch.special.log1p(x), torch.special.expit(x)),
     "others": lambda x: (x.atan2(x), x.lerp(x, 0.5), x.clamp(0, 1), x.fmax(x), x.where(x > 0, 1)),
+    **{name: lambda x, name=name: getattr(torch, name)(x, 1) for name in REDUCTIONS.split()},
+    "with a dtype": lambda x: (x.sum(dtype=x.dtype), x.softmax(0, x.dtype), x.norm(dtype=x.dtype)),
+    "norms": lambda x: (x.norm(), F.normalize(x), F.layer_norm(x, (4,)), F.rms_norm(x, (4,)), F.group_norm(x, 2)),
+    "losses": lambda x: (F.cross_entropy(x, x), F.cross_entropy(x, x.argmax(1)), F.nll_loss(x, x.argmax(1))),
     "in place": lambda x: ((x + 1).exp_(), (x + 1).pow_(2), (x + 1).reciprocal_()),
 }
 
@@ -63,3 +68,8 @@ def test_accelerates_replacements_widen_where_pytorchs_functions_do(x):
             assert ours(*arguments).dtype == wanted.dtype, (function, arguments)
             compared.add(function)
     assert compared == set(replaced)
+
+
+def test_the_drop_ins_widen_where_pytorchs_do(x):
+    for name, arguments in {"rms_norm": [(4,)], "layer_norm": [(4,)], "log_softmax": [0], "cross_entropy": [x]}.items():
+        assert getattr(sw, name)(x, *arguments).dtype == getattr(F, name)(x, *arguments).dtype

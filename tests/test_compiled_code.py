@@ -26,7 +26,7 @@ import torch, stridewise as sw
 from bench.counted import compiled_for_h100
 from stridewise.models.explanation import planned_calls
 (call,) = planned_calls(sw.sigmoid, [torch.empty(4096)], {})
-print(compiled_for_h100(call.forward[0].launches[0]).asm["ptx"])
+print(compiled_for_h100(call.forward.launches[0]).asm["ptx"])
 """
     ptx = run_python("-c", code, TRITON_INTERPRET="0")
     assert "div.rn.f32" in ptx and not re.search(r"\.(approx|full)\b", ptx)
@@ -46,7 +46,7 @@ from bench.counted import resources
 from stridewise.models.explanation import planned_calls
 for shape, dim in [((9, 32768), 1), ((9, 32001), 1), ((1024, 4096), 0)]:
     (call,) = planned_calls(sw.softmax, [torch.empty(shape), dim], {})
-    print([resources(plan.launches[0])["spilled_bytes"] for plan in call.forward + call.backward])
+    print([resources(plan.launches[0])["spilled_bytes"] for plan in (call.forward, call.backward)])
 """
     assert run_python("-c", code, TRITON_INTERPRET="0").count("[0, 0]") == 3
 

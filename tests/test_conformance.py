@@ -11,14 +11,24 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from stridewise.formula.dtypes import HALVES, SUPPORTED
+from stridewise.fusion.operands import tensors_in
 
 from .helpers import DEVICE, randn
 
 pytest.importorskip("expecttest")
 from torch.testing._internal.common_methods_invocations import op_db
 
-NAMES = {name: name for name in sw.__all__ if name not in ("linear", "glu")} | {"nn.functional.glu": "glu"}
+NAMES = {name: name for name in sw.__all__ if name not in ("linear", "glu", "softmax", "log_softmax")} | {
+    "nn.functional.glu": "glu"
+}
 OPS = [op for op in op_db if op.name in NAMES]
+REDUCING = (
+    "sum mean amax amin max min argmax argmin var std var_mean std_mean logsumexp any all norm softmax log_softmax"
+)
+REDUCING += " linalg.vector_norm linalg.norm"
+LAYERS = "normalize rms_norm layer_norm group_norm nll_loss cross_entropy"
+REDUCTIONS = [op for op in op_db if op.name in [*REDUCING.split(), *(f"nn.functional.{x}" for x in LAYERS.split())]]
+REDUCTIONS = [op for op in REDUCTIONS if op.variant_test_name not in ("nuc", "binary")]
 SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40
 
@@ -57,7 +67,7 @@ def check_sample(op, sample):
     )
     assert_close(got.cpu(), exact.to(got.dtype), equal_nan=True)
     if got.requires_grad and op.supports_autograd:
-        seed = randn(*got.shape, dtype=got.dtype)  # ones would make softmax's gradient zero
+        seed = randn(*got.shape, dtype=got.dtype)
         leaves, exact_leaves = (
             [x for x in group if torch.is_tensor(x) and x.requires_grad] for group in (args, exact_args)
         )
@@ -73,12 +83,8 @@ def check_sample(op, sample):
 def gradient_slacks(op, args, kwargs, result, seed, dtype):
     """For each gradient, by element, the error of terms that cancel: both sides round those, in their own order."""
     leaves = [x for x in args if torch.is_tensor(x) and x.requires_grad]
-    if dtype in HALVES and op.name in ("sigmoid", "tanh", "softmax"):
-        # As in PyTorch, these three read their rounded result in the backward.
-        terms = seed.abs()
-        if op.name == "softmax":
-            terms = result * (terms + (result * terms).sum(args[1], keepdim=True))
-        return [2 * torch.finfo(dtype).eps * terms]
+    if dtype in HALVES and op.name in ("sigmoid", "tanh"):
+        return [2 * torch.finfo(dtype).eps * seed.abs()]  # as in PyTorch, their backward reads the rounded result
     if len(leaves) < 2 or leaves[0].shape == leaves[1].shape:
         return [0] * len(leaves)
     whole = [x.detach().expand(result.shape).requires_grad_() for x in leaves]
@@ -128,3 +134,76 @@ def test_errors(op):
             getattr(sw, NAMES[op.name])(*args, **sample.kwargs)
         count += 1
     print(f"inputs passed: {count}")
+
+
+def reducing(op):
+    """Our drop-in if there is one, and otherwise PyTorch's function, fused."""
+    return getattr(sw, op.name.removeprefix("nn.functional."), None) or sw.fuse(op.op)
+
+
+def as_double(x):
+    if torch.is_tensor(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+
+def results_and_gradients(function, args, kwargs, seeds):
+    results = tensors_in(function(*args, **kwargs))
+    seeds += [randn(*y.shape, dtype=y.dtype) for y in results[len(seeds) :]]
+    pairs = [(y, seed.to(y.dtype)) for y, seed in zip(results, seeds, strict=True) if y.requires_grad]
+    leaves = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
+    return results, torch.autograd.grad(
+        [y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True
+    ) if pairs else ()
+
+
+def check_reduction(op, sample):
+    args, kwargs, seeds = [detached(x) for x in (sample.input, *sample.args)], sample.kwargs, []
+    if "weight" in kwargs and op.name.endswith(("loss", "entropy")) and kwargs["weight"] is not None:
+        kwargs = kwargs | {"weight": kwargs["weight"].detach()}
+    try:
+        ours = results_and_gradients(reducing(op), args, kwargs, seeds)
+    except NotImplementedError as error:
+        return "a matrix norm" in str(error)
+    native = results_and_gradients(op, args, kwargs, seeds)
+    if op.name.endswith("rms_norm") and kwargs.get("eps") is None:  # whose default depends on the dtype
+        kwargs = kwargs | {"eps": torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps}
+    exact = results_and_gradients(op, [*map(as_double, args)], {k: as_double(x) for k, x in kwargs.items()}, seeds)
+    for got, wanted in zip(ours[0], native[0], strict=True):
+        assert (got.dtype, got.shape, got.requires_grad) == (wanted.dtype, wanted.shape, wanted.requires_grad)
+        assert all(n == 1 or s == t for n, s, t in zip(got.shape, got.stride(), wanted.stride(), strict=True))
+    for got, theirs, wanted in zip(*map(tensors_in, (ours, native, exact)), strict=True):
+        if got.is_floating_point() and got.numel():
+            # Where terms cancel, as close to float64 as PyTorch's own result is, within a factor.
+            slack = 4 * (theirs - wanted).abs().nan_to_num(0, 0, 0).max()
+            got = torch.where(((got - wanted).abs() <= slack) | (got == theirs), wanted.to(got.dtype), got)
+        assert_close(got, wanted.to(got.dtype), equal_nan=True)
+    return True
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:Mismatch dtype")
+@pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
+@pytest.mark.parametrize("op", REDUCTIONS, ids=lambda op: op.full_name)
+def test_reductions(request, op, dtype):
+    full = request.config.getoption("--full-conformance")
+    if (
+        not op.supports_dtype(dtype, "cpu")
+        or not op.supports_dtype(dtype, DEVICE)
+        or not (full or dtype in SAMPLED_DTYPES)
+    ):
+        pytest.skip("not in the fixed sample, or not a dtype that PyTorch takes")
+    grad = dtype.is_floating_point and op.supports_autograd
+    samples = [s for s in op.reference_inputs(DEVICE, dtype, requires_grad=grad) if takes_kernels(s)]
+    with sw.backend("eager"):  # which is quick, and shares all but the kernels
+        assert all(check_reduction(op, sample) for sample in samples[:: 1 if full else 5])
+    start = zlib.crc32(f"{op.full_name}{dtype}".encode()) % min(ONE_IN, len(samples))
+    assert all(check_reduction(op, sample) for sample in (samples if full else samples[start::ONE_IN][:2]))
+    print(f"inputs passed: {len(samples)}")
+
+
+@pytest.mark.parametrize("op", [op for op in REDUCTIONS if op.error_inputs_func], ids=lambda op: op.full_name)
+def test_errors_of_reductions(op):
+    for error in op.error_inputs(DEVICE):
+        sample = error.sample_input
+        with pytest.raises(NotImplementedError if "out" in sample.kwargs else error.error_type):
+            reducing(op)(sample.input, *sample.args, **sample.kwargs)

@@ -101,7 +101,7 @@ def test_attention_softmax(backend, launches, mask_grad):
     mask[..., -3:] = -INF
     ours, reference = (lambda x, m: sw.softmax(x, scale=0.3, mask=m)), (lambda x, m: (x * 0.3 + m).softmax(-1))
     check_against_float64(ours, reference, [x, mask.requires_grad_(mask_grad)])
-    assert backend == "eager" or len(launches) == 2 + mask_grad
+    assert backend == "eager" or len(launches) == 2
 
 
 @pytest.mark.parametrize("dim", [0, 1])

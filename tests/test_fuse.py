@@ -238,8 +238,7 @@ WEIGHT = torch.ones(3, device=DEVICE)
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x - x.mean(), "`mean`"),
-        (lambda x: torch.max(x, 0), "reduction `max`"),
+        (lambda x: x - x.cumsum(0), "`cumsum`"),
         (lambda x: x[[0, 1]], "advanced indexing"),
         (lambda x: x[x > 0], "advanced indexing"),
         (lambda x: setattr(x * 2, "name", "y"), "attribute"),
@@ -257,7 +256,8 @@ WEIGHT = torch.ones(3, device=DEVICE)
         (lambda x: x * math.sqrt(x), "`__float__`"),
         (lambda x: F.gelu(x, approximate="fast"), "`gelu` with these arguments"),
         (lambda x: x.add_(1), "in-place"),
-        (lambda x: sw.softmax(x), "`softmax`"),
+        (lambda x: torch.sum(x, 0, out=x[0] * 2), "`sum` with these arguments"),
+        (lambda x: x[None].norm("nuc"), "nuclear"),
         (lambda x: F.dropout(x), "`dropout`"),
         (lambda x: Custom.apply(x), "`autograd.Function` `Custom`"),
         (lambda x: x + Ignoring.apply(x), "`autograd.Function` `Ignoring`"),

@@ -42,11 +42,11 @@ def meta(*shape, dtype=torch.bfloat16):
 )
 def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(shapes, dtype):
     (call,) = planned_calls(sw.mul, [meta(*shape, dtype=dtype) for shape in shapes], {})
-    for plan in (*call.forward, *call.backward):
+    for plan in (call.forward, call.backward):
         assert plan.launches[0].access_bytes == 16
         assert plan.launches[0].tiling.programs >= 132
         assert plan.bytes <= 1.05 * plan.floor_bytes + (1 << 20)
-    assert len(call.forward[0].launches) == 1
+    assert len(call.forward.launches) == 1
 
 
 def test_explain_names_the_backend_shape_kernels_width_and_bytes():

@@ -71,7 +71,7 @@ def drawn(feature, seed, function):
     for _ in range(5000):
         inputs = operands(chance)
         (call,) = explanation.planned_calls(function, inputs, {})
-        if any(feature in features(launch) for plan in call.forward + call.backward for launch in plan.launches):
+        if any(feature in features(launch) for plan in (call.forward, call.backward) for launch in plan.launches):
             return [filled(x) for x in inputs]
     pytest.fail(f"no layout is {feature}")
 

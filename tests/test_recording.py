@@ -360,7 +360,7 @@ def test_a_function_without_tensor_arguments_is_fused_too(launches):
 def test_what_was_stored_before_an_error_is_a_real_tensor():
     weight, kept = tensor([1.0]), []
     with pytest.raises(NotImplementedError):
-        sw.fuse(lambda x: (kept.append(weight * 2), x.sum()))(weight + 1)
+        sw.fuse(lambda x: (kept.append(weight * 2), x.cumsum(0)))(weight + 1)
     assert kept[0].tolist() == [2]
 
 

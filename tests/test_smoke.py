@@ -12,7 +12,8 @@ KINDS = {
     "learned scalar (mul)": {"sum_along", "finish"},
     "width 1001 (mul)": {"repeat"},
     "transposed (mul)": {"transpose"},
-    "softmax": {"softmax"},
+    "RMSNorm": {"held", "held_summed"},
+    "cross-entropy, 50257 classes": {"walked", "run"},
 }
 
 

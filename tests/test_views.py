@@ -273,7 +273,7 @@ def test_elements_of_a_cpu_tensor_are_passed_by_value_beside_a_gpus():
     (call,) = planned_calls(
         lambda *xs: sw.fuse(denoise)(torch.empty(64, device="cuda:0"), *xs), (schedule.detach(), scale), {}
     )
-    (launch,) = call.forward[0].launches
+    (launch,) = call.forward.launches
     assert (len(launch.space.ports), len(launch.scalars)) == (2, 4)
     if DEVICE == "cuda":
         check_against_float64(sw.fuse(denoise), denoise, [randn(64, grad=True), schedule, scale])
@@ -301,6 +301,6 @@ def test_pieces_do_not_multiply_the_ports_without_bound():
 
     inputs = doubles((2, 8), (2, 248), *[(2, 256)] * 12)
     calls = planned_calls(sw.fuse(function), inputs, {})
-    assert [len(call.forward[0].launches[0].space.ports) for call in calls] == [64, 14]
+    assert [len(call.forward.launches[0].space.ports) for call in calls] == [64, 14]
     with sw.backend("eager"):
         check_against_float64(sw.fuse(function), function, inputs)

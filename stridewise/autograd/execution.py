@@ -13,8 +13,8 @@ from ..cache import Section
 from ..formula.call import Call, Operand, Spec
 from ..formula.dtypes import SUPPORTED
 from ..formula.eager import evaluate, evaluate_into
-from ..kernels.plan import Memory
 from ..kernels.runner import Writer, kernel_writer, memory_of
+from ..kernels.work import Memory
 
 _SUPPORTED = frozenset(SUPPORTED)
 

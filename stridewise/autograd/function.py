@@ -94,14 +94,13 @@ def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors = iter(ctx.saved_tensors)
     for place in saved:
         pool[place] = numbers[place] if place in numbers else next(tensors)
-    final = not (is_grad_enabled() or internals.is_transformed())
-    derivative = gradients(call, ctx.needs_input_grad[:-1], tuple([seed is not None for seed in seeds]), final)
+    derivative = gradients(call, ctx.needs_input_grad[:-1], tuple([seed is not None for seed in seeds]))
     return *_evaluate(derivative, [*pool, *seeds], backend), None
 
 
 def _evaluate(derivative: Derivative, pool: list[Any], backend: str) -> list[Tensor | None]:
-    for call, places in derivative.calls:
-        pool += apply(call, [pool[place] for place in places], backend)
+    if derivative.call:
+        pool += apply(derivative.call, [pool[place] for place in derivative.operands], backend)
     return [None if place is None else pool[place] for place in derivative.results]
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,19 +46,44 @@ class Spec(NamedTuple):
         return not self.windows or (0 not in shape and reached == math.prod(self.shape))
 
 
+class Varying(NamedTuple):
+    """The (tensor, window) pairs that move along a call's rows. The others hold statistics."""
+
+    inputs: frozenset[tuple[int, int]] = frozenset()
+    outputs: frozenset[tuple[int, int]] = frozenset()
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
-    """An output is summed over the dimensions of `shape` along which it is broadcast, and is 0 outside its windows."""
+    """An output is summed over the dimensions of `shape` along which it is broadcast, and is 0 outside its windows.
+
+    One that is broadcast along all reduced dimensions takes a statistic, which is not summed over those.
+    """
 
     formula: Formula
     shape: Shape
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     device: torch.device
-    dim: int = -1  # of the softmax, counted from the end
-    # "softmax" normalizes the formula's result. "softmax_backward" takes two, y and g, to y * (g - sum(y * g)).
-    kernel: Literal["map", "softmax", "softmax_backward"] = "map"
-    saves_outputs: bool = False  # the backward reads activations from the outputs instead of recomputing them
+    reduced: tuple[int, ...] = ()  # the dimensions of a row, counted from the end
+    saved: tuple[int, ...] = ()  # the outputs that the backward reads instead of computing them again
+    hidden: int = 0  # how many of the last outputs are there only for that
+
+    @property
+    def statistics_shape(self) -> Shape:
+        return tuple([1 if dim in self.reduced else size for dim, size in enumerate(self.shape, -len(self.shape))])
+
+    @cached_property
+    def varying(self) -> Varying:
+        def moving(specs: Sequence[Spec]) -> frozenset[tuple[int, int]]:
+            return frozenset(
+                (place, nth)
+                for place, spec in enumerate(specs)
+                for nth in spec.window_numbers
+                if any(spec.window(nth, self.shape).moves[dim].stride for dim in self.reduced)
+            )
+
+        return Varying(moving(self.inputs), moving(self.outputs)) if self.reduced else Varying()
 
 
 def resized(shape: Shape, dim: int, size: int) -> Shape:

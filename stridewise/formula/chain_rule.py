@@ -5,32 +5,32 @@ Both extend a graph in which the formula has been restated, and map (tensor, win
 
 from collections.abc import Mapping
 
+from . import reductions
+from .call import Varying
 from .dtypes import compute_dtype
 from .graph import Formula, Graph, Value
 from .primitives import PRIMITIVES
+from .reductions import REDUCTIONS
 
 Key = tuple[int, int]
-_PASSES_GRADIENTS = ("cast", "add", "where", "detach", "eq")
 
 
-def results_suffice(formula: Formula) -> bool:
-    """Whether the backward can start from the results alone: each is an activation of sums, or a choice of them."""
-    return all(
-        not step.args or step.op in _PASSES_GRADIENTS or PRIMITIVES[step.op].needs_only_result for step in formula.steps
-    )
+def activations_behind(formula: Formula, index: int) -> list[int]:
+    """The steps whose derivative needs only their result, and of which this step is a cast or a choice."""
+    op, args, _, _ = formula.steps[index]
+    if op in ("cast", "where"):
+        return [found for arg in args[-2:] for found in activations_behind(formula, arg)]
+    return [index] if args and PRIMITIVES[op].needs_only_result else []
 
 
 def restate(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) -> list[Value]:
-    """Add a formula's steps to a graph. A saved result stands in for the activation that gave it."""
-    stand_ins: dict[int, Value] = {}
-    pending = [(step, saved_results[key]) for key, step in _result_steps(formula).items() if key in saved_results]
-    while pending:
-        index, saved = pending.pop()
-        step = formula.steps[index]
-        if step.op in ("cast", "where"):
-            pending += [(arg, saved) for arg in step.args[-2:]]
-        elif step.args and PRIMITIVES[step.op].needs_only_result:
-            stand_ins[index] = saved.to(step.dtype)
+    """Add a formula's steps to a graph. A saved result stands in for its step, and for the activation that gave it."""
+    stand_ins = {
+        index: saved_results[key].to(formula.steps[index].dtype)
+        for key, result in _result_steps(formula).items()
+        if key in saved_results
+        for index in (result, *activations_behind(formula, result))
+    }
     values: list[Value] = []
     for index, step in enumerate(formula.steps):
         args = tuple(values[arg].index for arg in step.args)
@@ -38,19 +38,27 @@ def restate(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) 
     return values
 
 
-def pull_back(formula: Formula, values: list[Value], seeds: Mapping[Key, Value]) -> dict[Key, Value]:
+def pull_back(formula: Formula, values: list[Value], seeds: Mapping[Key, Value], varying: Varying) -> dict[Key, Value]:
     """The gradient of each input that the seeded results depend on."""
+    varies = reductions.varying(formula, varying.inputs)
     adjoints: dict[int, Value] = {}
+    along_row: dict[int, Value] = {}  # what a statistic gets from each element of its row, and has yet to sum
+
+    def contribute(index: int, value: Value, is_per_element: bool) -> None:
+        totals = along_row if is_per_element and not varies[index] else adjoints
+        _accumulate(totals, index, value.to(compute_dtype(formula.steps[index].dtype)))
+
     for key, index in _result_steps(formula).items():
         if key in seeds:
-            _accumulate(adjoints, index, seeds[key].to(compute_dtype(formula.steps[index].dtype)))
+            contribute(index, seeds[key], key in varying.outputs)
     for index in reversed(range(len(formula.steps))):
         step = formula.steps[index]
+        if index in along_row:
+            _accumulate(adjoints, index, along_row[index].apply("sum"))
         if index in adjoints:
             for arg, partial in zip(step.args, _partials(formula, values, index, adjoints[index]), strict=False):
-                dtype = formula.steps[arg].dtype
-                if partial is not None and dtype.is_floating_point:
-                    _accumulate(adjoints, arg, partial.to(compute_dtype(dtype)))
+                if partial is not None and formula.steps[arg].dtype.is_floating_point:
+                    contribute(arg, partial, varies[index] or step.op in REDUCTIONS)
     return {
         formula.steps[index].detail: value for index, value in adjoints.items() if formula.steps[index].op == "input"
     }
@@ -65,9 +73,11 @@ def push_forward(formula: Formula, values: list[Value], seeds: Mapping[Key, Valu
         if step.op == "input" and step.detail in seeds:
             tangents[index] = seeds[step.detail].to(compute_dtype(step.dtype))
         for position, arg in enumerate(step.args):
-            partials = _partials(formula, values, index, tangents[arg]) if arg in tangents else ()
+            partials = _partials(formula, values, index, tangents[arg], forward=True) if arg in tangents else ()
             if partials and (partial := partials[position]) is not None:
                 _accumulate(tangents, index, partial.to(compute_dtype(step.dtype)))
+        if step.op in REDUCTIONS and index in tangents:
+            tangents[index] = tangents[index].apply("sum")
     return {key: tangents[index] for key, index in _result_steps(formula).items() if index in tangents}
 
 
@@ -75,11 +85,13 @@ def _result_steps(formula: Formula) -> dict[Key, int]:
     return {(result, window): step for result, steps in enumerate(formula.results) for window, step in enumerate(steps)}
 
 
-def _partials(formula: Formula, values: list[Value], index: int, seed: Value) -> tuple[Value | None, ...]:
+def _partials(
+    formula: Formula, values: list[Value], index: int, seed: Value, forward: bool = False
+) -> tuple[Value | None, ...]:
     step = formula.steps[index]
-    if step.op == "cast":
+    if step.op == "cast" or not step.args:
         return (seed,)
-    rule = PRIMITIVES[step.op].derivative if step.args else None
+    rule = (forward and PRIMITIVES[step.op].tangent) or PRIMITIVES[step.op].derivative
     return rule(seed, values[index], *(values[arg] for arg in step.args)) if rule else ()
 
 

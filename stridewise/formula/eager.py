@@ -9,9 +9,10 @@ from torch import Tensor
 from ..torch_internals import view_base
 from .call import Call, Operand, Spec
 from .dtypes import number_dtype
-from .graph import Formula, Number
+from .graph import Number, Step
 from .primitives import PRIMITIVES
-from .shapes import Shape
+from .reductions import REDUCTIONS
+from .shapes import Shape, broadcast_shape
 from .windows import Window
 
 
@@ -83,36 +84,57 @@ def _results(call: Call, operands: Sequence[Operand], traced: bool) -> list[list
         operand, windows = operands[place], call.inputs[place].windows
         return _through(windows[nth], operand, call.shape) if isinstance(operand, Tensor) and windows else operand
 
-    values = _result_steps(call.formula, read, call.device, traced)
-    if call.kernel == "softmax":
-        (logits,) = values.values()
-        return [[logits.softmax(call.dim).to(call.outputs[0].dtype)]]
-    if call.kernel == "softmax_backward":
-        y, g = (values[step] for (step,) in call.formula.results)
-        return [[(y * (g - (y * g).sum(call.dim, keepdim=True))).to(call.outputs[0].dtype)]]
+    values = _result_steps(call, read, traced)
     return [
-        [_fit(values[step], call, spec, nth) for nth, step in enumerate(steps)]
-        for spec, steps in zip(call.outputs, call.formula.results, strict=True)
+        [_fit(values[step], call, output, nth) for nth, step in enumerate(steps)]
+        for output, steps in enumerate(call.formula.results)
     ]
 
 
-def _fit(value: Tensor, call: Call, spec: Spec, nth: int) -> Tensor:
-    value = value.to(call.device)
-    if value.shape != call.shape:
-        value = value.expand(call.shape)
-    if (shape := _sizes(spec.windows[nth], call.shape) if spec.windows else spec.shape) != call.shape:
+def _fit(value: Tensor, call: Call, output: int, nth: int) -> Tensor:
+    spec, value = call.outputs[output], value.to(call.device)
+    whole = call.shape if (output, nth) in call.varying.outputs else call.statistics_shape
+    if value.shape != whole:
+        value = value.expand(whole)
+    if (shape := _sizes(spec.windows[nth], call.shape) if spec.windows else spec.shape) != whole:
         value = value.sum_to_size(shape)
     return value.to(spec.dtype)
 
 
-def _result_steps(
-    formula: Formula, read: Callable[[int, int], Operand], device: torch.device, traced: bool
-) -> dict[int, Tensor]:
-    steps = formula.steps
-    last_use = {arg: index for index, step in enumerate(steps) for arg in step.args}
-    last_use |= {step: len(steps) for result in formula.results for step in result}
+def _row_shape(call: Call) -> Shape:
+    return tuple(size if dim in call.reduced else 1 for dim, size in enumerate(call.shape, -len(call.shape)))
+
+
+def _whole_rows(call: Call, x: Tensor) -> Tensor:
+    return x.to(call.device).expand(broadcast_shape([x.shape, _row_shape(call)]))
+
+
+def _over_rows(call: Call, op: str, args: Sequence[Tensor]) -> Tensor:
+    function = PRIMITIVES[op].eager
+    if op not in REDUCTIONS:  # a softmax, which takes one dimension
+        last = tuple(range(-len(call.reduced), 0))
+        rows = _whole_rows(call, args[0]).movedim(call.reduced, last)
+        return function(rows.flatten(last[0]), -1).reshape(rows.shape).movedim(last, call.reduced)
+    if len(args) == 1 and call.reduced:
+        return function(_whole_rows(call, args[0]), call.reduced, True)
+    shape = broadcast_shape([_row_shape(call), *(x.shape for x in args)])
+    pieces = torch.stack([x.to(call.device).expand(shape) for x in args])
+    return function(pieces, (0, *call.reduced), True)[0]
+
+
+def _result_steps(call: Call, read: Callable[[int, int], Operand], traced: bool) -> dict[int, Tensor]:
+    formula, device = call.formula, call.device
+    steps: dict[int, Step] = {}
+    last_use = {step: len(formula.steps) for result in formula.results for step in result}
+    for index, step in reversed(list(enumerate(formula.steps))):
+        if index in last_use:
+            if step.op in ("softmax", "log_softmax") or (step.op == "attach" and not traced):
+                step = step._replace(args=step.args[:1])
+            steps[index] = step
+            for arg in step.args:
+                last_use.setdefault(arg, index)
     values: dict[int, Tensor] = {}
-    for index, step in enumerate(steps):
+    for index, step in reversed(steps.items()):
         args = [values[arg] for arg in step.args]
         if step.op == "input":
             operand = read(*step.detail)
@@ -121,6 +143,12 @@ def _result_steps(
             value = _host_tensor(step.number).to(step.dtype)
         elif step.op == "cast":
             value = args[0].to(step.dtype)
+        elif step.op == "index":
+            value = torch.arange(math.prod(_row_shape(call)), dtype=step.dtype, device=device).view(_row_shape(call))
+        elif step.op in (*REDUCTIONS, "softmax", "log_softmax"):
+            value = _over_rows(call, step.op, args)
+        elif step.op == ("checked_class" if traced else "attach"):
+            value = args[-1]
         elif step.op == "pow_number" and not traced:
             value = torch.pow(args[0], args[1].item())
         else:

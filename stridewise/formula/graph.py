@@ -15,7 +15,7 @@ PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Step(NamedTuple):
-    op: str  # "input", "constant", "cast" or a primitive's name. tensor_graph.py and packing.py add their own
+    op: str  # "input", "constant", "cast", "index" (in a row) or a primitive. tensor_graph.py and packing.py add more
     args: tuple[int, ...]  # earlier steps
     dtype: torch.dtype
     detail: Any = None  # (operand, window) of an input; the repr of a constant, which keeps -0.0 apart
@@ -138,12 +138,18 @@ class Graph:
         return self.add(Step("constant", (), dtype, repr(float(number) if dtype.is_floating_point else int(number))))
 
     def apply(self, op: str, *args: Value | Number) -> Value:
-        for arg in args[1:] if op in ("where", "gate") else args:
+        for arg in args[1:] if op in ("where", "gate", "checked_class") else args:
             if type(arg) is Value:
                 dtype = self.steps[arg.index].dtype
                 break
         indices = tuple([(arg if isinstance(arg, Value) else self.constant(arg, dtype)).index for arg in args])
         return self.add(Step(op, indices, torch.bool if op in PREDICATES else dtype))
+
+    def restated(self, step: Step, args: Sequence[Value]) -> Value:
+        """A step of another formula, on these arguments."""
+        if step.op == "cast":
+            return args[0].to(step.dtype)
+        return self.add(Step(step.op, tuple([arg.index for arg in args]), step.dtype, step.detail))
 
     def finish(self, results: Sequence[Sequence[Value]]) -> Formula:
         """The formula of these results, without the steps that they do not need."""
@@ -164,8 +170,6 @@ def _pruned(steps: Sequence[Step], results: Sequence[Sequence[int]]) -> Formula:
 
 def subset(formula: Formula, results: Sequence[int]) -> Formula:
     """The formula of some of its results."""
-    if len(results) == len(formula.results):
-        return formula
     return _pruned(formula.steps, [formula.results[index] for index in results])
 
 

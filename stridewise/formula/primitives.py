@@ -1,13 +1,13 @@
 """Every primitive step: how torch evaluates it, how Triton spells it, and its derivative.
 
 A derivative rule takes the seed `g`, the result `y` and the arguments, and returns `g` times each
-partial derivative, or None where nothing flows. Reverse and forward mode share these rules.
+partial derivative, or None where nothing flows. Reverse and forward mode share these rules, but for `log_softmax`.
 Conventions at ties, zeros and NaN are the installed PyTorch's.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,9 +21,10 @@ Partials = tuple[Value | None, ...]
 
 class Primitive(NamedTuple):
     eager: Callable[..., Tensor]
-    triton: str  # an expression over the names in kernels/arithmetic.py
+    triton: str  # an expression over the names in kernels/arithmetic.py; empty for those of reductions.py
     derivative: Callable[..., Partials] | None = None
     needs_only_result: bool = False  # its derivative reads `y` and no argument
+    tangent: Callable[..., Partials] | None = None  # forward mode's rule, if it is not `derivative`
 
 
 def _zeros(g: Value, y: Value, *args: Value) -> Partials:
@@ -99,6 +100,23 @@ def _sigmoid_with_subnormals(x: Tensor) -> Tensor:
     return torch.where(x < -80, x.clamp(max=0).exp(), x.sigmoid())
 
 
+def _shared_among_ties(g: Value, y: Value, *pieces: Value) -> Partials:
+    # Beside a NaN nothing equals the extremum, so the whole row gets NaN.
+    hits = [x.equals(y).to(y.dtype) for x in pieces]
+    share = g / functools.reduce(Value.__add__, hits).apply("sum")
+    return tuple(share * hit for hit in hits)
+
+
+def _peak(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    return x.detach().amax(dims, keepdim).nan_to_num(torch.nan)
+
+
+def _checked_class(is_valid: Tensor, target: Tensor) -> Tensor:
+    if not is_valid.all():
+        raise IndexError(f"Target {target.expand_as(is_valid)[~is_valid][0].item()} is out of bounds.")
+    return target
+
+
 PRIMITIVES = {
     "lt": Primitive(torch.lt, "{0} < {1}"),
     "le": Primitive(torch.le, "{0} <= {1}"),
@@ -116,8 +134,8 @@ PRIMITIVES = {
     "mul": Primitive(torch.mul, "{0} * {1}", lambda g, y, a, b: (g * b, g * a)),
     "div": Primitive(torch.div, "divide({0}, {1})", _division("div")),
     "rough_div": Primitive(torch.div, "{0} / {1}", _division("rough_div")),
-    "trunc_divide": Primitive(partial(torch.div, rounding_mode="trunc"), "trunc_divide({0}, {1})", _zeros),
-    "floor_divide": Primitive(partial(torch.div, rounding_mode="floor"), "floor_divide({0}, {1})", _zeros),
+    "trunc_divide": Primitive(functools.partial(torch.div, rounding_mode="trunc"), "trunc_divide({0}, {1})", _zeros),
+    "floor_divide": Primitive(functools.partial(torch.div, rounding_mode="floor"), "floor_divide({0}, {1})", _zeros),
     "fmod": Primitive(torch.fmod, "fmod({0}, {1})", lambda g, y, a, b: (g, -g * a.apply("trunc_divide", b))),
     "remainder": Primitive(
         torch.remainder, "remainder({0}, {1})", lambda g, y, a, b: (g, -g * a.apply("floor_divide", b))
@@ -174,6 +192,27 @@ PRIMITIVES = {
     "sigmoid": Primitive(torch.sigmoid, "sigmoid({0})", lambda g, y, x: (g * (1 - y) * y,), True),
     "tanh": Primitive(torch.tanh, "libdevice.tanh({0})", lambda g, y, x: (g * (1 - y * y),), True),
     "relu": Primitive(torch.relu, "maximum({0}, tl.zeros_like({0}))", lambda g, y, x: ((y <= 0).where(0, g),), True),
+}
+
+# What reductions need. Their `eager` also takes the dimensions and `keepdim`.
+PRIMITIVES |= {
+    "sum": Primitive(torch.sum, "", lambda g, y, *pieces: (g,) * len(pieces)),
+    "amax": Primitive(torch.amax, "", _shared_among_ties),
+    "amin": Primitive(torch.amin, "", _shared_among_ties),
+    "peak": Primitive(_peak, ""),
+    # Its first argument, with the gradient of the second.
+    "attach": Primitive(lambda a, b: a.detach() - (b.detach() - b).nan_to_num(0), "", lambda g, y, a, b: (None, g)),
+    # Each takes the logits and its own value, to declare that its derivative needs only the latter.
+    "softmax": Primitive(torch.softmax, "", lambda g, y, x, _: (y * (g - (g * y).apply("sum")), None), True),
+    "log_softmax": Primitive(
+        torch.log_softmax,
+        "",
+        lambda g, y, x, _: (g - y.apply("exp") * g.apply("sum"), None),
+        True,
+        lambda t, y, x, _: (t - (t * y.apply("exp")).apply("sum"), None),
+    ),
+    # Its second argument. Where the first is false, only torch operations can raise.
+    "checked_class": Primitive(_checked_class, "{1}"),
 }
 
 # A result that is rounded to a half can use cheaper instructions and stay within 1 ULP.

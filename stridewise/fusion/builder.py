@@ -7,7 +7,7 @@ import torch
 
 from .. import torch_internals as internals
 from ..formula.numbers import is_large
-from .refusal import Unknown
+from .refusal import BadArguments, Unknown
 from .spellings import KNOWN, name_of
 from .tensor_graph import Meta, Passed, TensorGraph, Traced
 from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots
@@ -47,12 +47,15 @@ class Builder:
         try:
             with internals.unobserved():
                 returned = spelling.add(*args, **kwargs)
+        except BadArguments as error:
+            raise TypeError(*error.args) from None
         except (TypeError, KeyError, AttributeError) as error:
             raise Unknown(f"`{name}` with these arguments") from error
-        self.calls += spelling.passes_numbers  # casts and views are free
+        self.calls += spelling.passes_numbers  # casts, views and reductions are free
         result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
         metas = tuple([x.meta for x in self.values[parent.slots :]])
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
+        node.container = type(returned)
         if reads & parent.dependent:
             node.dependent |= node.new_slots
             if spelling.writes(call.kwargs):

@@ -3,6 +3,7 @@
 They read nothing but their arguments, so they are recorded once for each signature, and not on every call.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,13 +17,13 @@ from .. import torch_internals as internals
 from ..autograd.execution import signature
 from ..backends import requested_backend
 from ..cache import Section
-from ..formula.call import Call, common_device
+from ..formula.call import common_device
 from ..formula.dtypes import HALVES, SUPPORTED, floating, kind_of, promote
 from ..torch_internals import is_any_autocast_enabled, is_intercepted
-from . import independent
 from .lowering import lower
 from .observer import Observation, observer
 from .operands import (
+    autocast_devices,
     autocasts,
     check_fallback_allowed,
     has_symbolic_sizes,
@@ -46,7 +47,6 @@ class Builtin:
     # Where PyTorch runs the function, halves are still computed in fp32. These two say what its results are rounded to.
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast leaves its result in fp32
-    call: Callable[..., Call] | None = None  # builds its call, if that needs a kernel of its own
 
 
 def builtin(name: str, **fields: Any) -> Callable[[Callable[..., Any]], Builtin]:
@@ -75,11 +75,29 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
     if is_dynamo_compiling():
         return _in_torch(builtin, tuple(map(unboxed, operands)), options)
     if not is_intercepted():
-        autocast = is_any_autocast_enabled() and autocasts(*operands)
+        autocast = is_any_autocast_enabled() and autocast_devices()
         bound = _known((builtin, options, requested_backend(), get_default_dtype(), autocast, signature(operands)))
         if bound is not None:
             return bound(operands)
     return _run_checked(builtin, operands, options)
+
+
+def run_by_keywords(function: Callable[..., Tensor], input: Tensor, **arguments: Any) -> Tensor:
+    """One of PyTorch's functions as a built-in. Arguments that are not tensors are its options."""
+    if is_dynamo_compiling() or (is_intercepted() and has_symbolic_sizes((input,))):
+        return function(input, **arguments)
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    options = tuple([(name, type(x), x) for name, x in arguments.items() if name not in tensors])
+    return run(_by_keywords(function), (input, *tensors.values()), (tuple(tensors), options))[0]
+
+
+@functools.cache
+def _by_keywords(function: Callable[..., Tensor]) -> Builtin:
+    def call(input: Tensor, *rest: Any) -> Tensor:
+        *tensors, names, options = rest
+        return function(input, **dict(zip(names, tensors, strict=True)), **{name: x for name, _, x in options})
+
+    return Builtin(function.__name__, call, promoted=0)
 
 
 def is_being_recorded(operands: Sequence[Any]) -> bool:
@@ -105,7 +123,7 @@ def _run_checked(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any
     if signatures is None:
         return found.schedule.run(builtin.name, found.inputs(operands), lambda: _in_torch(builtin, operands, options))
     # The key that `run` looks up.
-    key = (builtin, options, backend, get_default_dtype(), autocasts(*operands), signatures)
+    key = (builtin, options, backend, get_default_dtype(), is_any_autocast_enabled() and autocast_devices(), signatures)
     if (bound := _known(key)) is None:
         direct = found.schedule.bind(found.inputs(operands), backend)
         bound = _bound.put(
@@ -118,11 +136,9 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
     """Its schedule for these operands. Numbers get stand-ins too, so that the schedule holds for any."""
     recording = begin(list(operands), None)
     try:
-        key = (builtin, options, recording.node, autocasts(*operands))
+        key = (builtin, options, recording.node, autocast_devices())
         if (found := _recorded.get(key)) is not None:
             return found
-        if builtin.call:
-            return keep(_recorded, key, Recorded(Schedule.of(builtin.call(operands, *options))))
         with internals.unobserved(), internals.with_torch_functions():
             results = _as_tuple(recording.call(builtin.function, (*recording.stand_ins[: len(operands)], *options), {}))
         slots = [y.slot for y in results]
@@ -136,18 +152,10 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
 
 
 def _as_part_of_a_recording(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Outputs:
-    recording: Any = next((x.recording for x in operands if type(x) is StandIn), None) or current()
     for x in operands:
         if type(x) is StandIn:
             x.recording.check_running()
-    if builtin.call is None:
-        return _as_tuple(builtin.function(*operands, *options))
-
-    def alone(*operands: Any) -> Outputs:
-        with internals.without_torch_functions():
-            return run(builtin, operands, options)
-
-    return independent.run(recording, f"`{builtin.name}`, which is not among its operations", alone, operands, {})  # type: ignore[no-any-return]
+    return _as_tuple(builtin.function(*operands, *options))
 
 
 def _in_torch(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Outputs:

@@ -31,7 +31,7 @@ def emit(name: str, *operands: Any) -> Traced:
             raise Unknown(f"an operand of type {type(x).__name__}")
         metas.append(x.meta if type(x) is Traced else None)
     shape, strides, device = graph.once(_layout, *metas)
-    dtype, rules = graph.once(_typing, name, graph.autocast and device.type == "cuda", *kinds)
+    dtype, rules = graph.once(_typing, name, device.type == "cuda" and "cuda" in graph.autocast, *kinds)
     values = [graph.operand(x, shape, rule, dtype) for x, rule in zip(operands, rules, strict=True)]
     result = select(dtype, *values) if name == "where" else operate(name, dtype, *values)
     if name == "pow" and metas[0] is None:  # PyTorch's result is row-major here
@@ -115,7 +115,8 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
     if any(view.strided for view in target.views):
         new = Traced(graph, Meta(shape, dense_strides(shape), dtype, device), value)
         write = functools.partial(_write_through, [view.take for view in target.views])
-        value = graph.add(Step("torch", (), dtype, Computed(write, (root.whole(), new.whole()), root.meta)))
+        written_part = Computed(write, (root.whole(), new.whole()), root.meta, "writes to part of a tensor")
+        value = graph.add(Step("torch", (), dtype, written_part))
     _hold(root, value)
     return target
 

@@ -34,7 +34,7 @@ _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torc
 
 
 def fuse(function: Callable[P, R]) -> Callable[P, R]:
-    """Run a function of elementwise operations and views as one kernel forward and one backward.
+    """Run a function of elementwise operations, views and reductions as one kernel forward and one backward.
 
     docs/fusion.md lists what the function may contain.
 

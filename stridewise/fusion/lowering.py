@@ -1,19 +1,23 @@
 """Turn a graph of tensors into a schedule: a call for the results of each shape, after whatever those calls read."""
 
-import dataclasses
 import functools
 import graphlib
+import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..formula.call import Call
-from ..formula.chain_rule import results_suffice
+from ..formula.reductions import REDUCTIONS
+from ..formula.saving import saving_activations, saving_cheapest
+from ..formula.shapes import Shape
 from .schedule import Schedule, Stage
 from .splits import Source, Splits
-from .tensor_graph import Computed, TensorGraph, Traced, Whole
+from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole
 from .windowing import TooWide, call_of
 
 
@@ -29,14 +33,32 @@ class _Task(NamedTuple):
 def lower(graph: TensorGraph, results: Sequence[Traced], may_save_outputs: bool) -> Schedule:
     lowering = _Lowering(graph, may_save_outputs)
     roots = {root: number for number, root in enumerate(dict.fromkeys(x.root for x in results))}
-    groups: dict[Hashable, list[Traced]] = {}
-    for root in roots:
+    groups: dict[tuple[Shape, torch.device], list[Whole]] = {}
+    origins: dict[Whole, str] = {}
+    for root, number in roots.items():
         if not root.is_input:
-            groups.setdefault((root.meta.shape, root.meta.device), []).append(root)
-    for nth, group in enumerate(groups.values()):
-        reason = f"{graph.described[group[0].current.index].origin} gives a result of another shape or device"
-        lowering.add_call([root.as_view_of_root(roots[root]) for root in group], reason if nth else None)
+            groups.setdefault((root.meta.shape, root.meta.device), []).append(output := root.as_view_of_root(number))
+            origins[output] = graph.described[root.current.index].origin
+    for nth, (outputs, reduced) in enumerate(_with_their_statistics(graph, groups)):
+        reason = f"{origins[outputs[0]]} gives a result of another shape or device"
+        lowering.add_call(outputs, reason if nth else None, reduced)
     return lowering.schedule([lowering.splits.source(x.as_view_of_root(roots[x.root])) for x in results])
+
+
+def _with_their_statistics(
+    graph: TensorGraph, groups: dict[tuple[Shape, torch.device], list[Whole]]
+) -> list[tuple[list[Whole], Reduced | None]]:
+    """Results with one element for each row join the results that have the shape that was reduced."""
+    joined: dict[tuple[Shape, torch.device], tuple[list[Whole], Reduced | None]] = {}
+    for (shape, device), outputs in sorted(groups.items(), key=lambda group: -math.prod(group[0][0])):
+        reduced = next(filter(None, (graph.last_reduction(y.step) for y in outputs)), None)
+        if reduced and (host := joined.get((reduced.shape, device))) and host[1] in (None, reduced):
+            kept = [size for dim, size in enumerate(reduced.shape) if size > 1 and dim not in reduced.dims]
+            if kept == [size for size in shape if size != 1]:
+                joined[reduced.shape, device] = host[0] + outputs, reduced
+                continue
+        joined[shape, device] = outputs, None
+    return [joined[key] for key in groups if key in joined]
 
 
 class _Lowering:
@@ -44,21 +66,33 @@ class _Lowering:
         self.graph, self.splits, self.may_save_outputs = graph, Splits(graph), may_save_outputs
         self.tasks: dict[Source, _Task] = {}  # by each of their outputs
 
-    def add_call(self, outputs: Sequence[Whole], reason: str | None) -> None:
-        """A task for outputs of one shape, or several if one call cannot hold them."""
+    def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
+        """A task for the outputs, or several if one call cannot hold them."""
         try:
-            call, operands = call_of(self.splits, outputs)
+            call, operands = call_of(self.splits, outputs, reduced)
+            if len(outputs) > 1 and outputs[0].result is None and not self._come_first(operands, outputs):
+                raise TooWide
         except TooWide:
             if len(outputs) == 1:
                 index = outputs[0].step
                 self._add_computed(outputs[0], self.graph.steps[index].detail.by_torch, self.splits.reasons[index])
             else:
-                self.add_call(outputs[: len(outputs) // 2], reason)
-                self.add_call(outputs[len(outputs) // 2 :], "one call would hold too many windows")
+                alike = sum(y.meta.shape == outputs[0].meta.shape for y in outputs) if reduced else len(outputs) // 2
+                self.add_call(outputs[:alike], reason)
+                for _, rest in itertools.groupby(outputs[alike:], lambda y: y.meta.shape):
+                    self.add_call(list(rest), reason or "one call would hold too many windows")
         else:
-            if self.may_save_outputs and results_suffice(call.formula):
-                call = dataclasses.replace(call, saves_outputs=True)
+            if call.reduced:
+                call = saving_cheapest(call)
+            elif self.may_save_outputs:
+                call = saving_activations(call)
             self.tasks |= dict.fromkeys(outputs, _Task(call, tuple(operands), tuple(outputs), reason))
+
+    def _come_first(self, operands: Sequence[Source], outputs: Sequence[Whole]) -> bool:
+        """Whether a call reads only steps before all that it stores, so that no two calls can wait for each other."""
+        steps = [x.step for x in operands if isinstance(x, Whole)]
+        computed = (index for index in steps if self.graph.steps[index].op not in ("input", "index"))
+        return max(computed, default=-1) < min(y.step for y in outputs)
 
     def schedule(self, results: Sequence[Source]) -> Schedule:
         """Add tasks for all that is still missing, and put them in order."""
@@ -72,8 +106,10 @@ class _Lowering:
                 pending += needs[source]
         readers = Counter(source for operands in needs.values() for source in operands)
         inputs = sorted(source for source in needs if isinstance(source, int))
-        places: dict[Source, int] = {source: place for place, source in enumerate(inputs)}
-        stages = []
+        fixed = [source for source in needs if isinstance(source, Fixed)]
+        given: list[Source] = [*inputs, *fixed]
+        places = {source: place for place, source in enumerate(given)}
+        stages, count = [], len(places)
         for source in graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order():
             if source not in places:
                 task = self.tasks[source]
@@ -81,18 +117,24 @@ class _Lowering:
                 if _only_copies(task) and readers[task.operands[0]] == 1:
                     task = task._replace(work=lambda x: x, reason=None)
                 stages.append(Stage(task.work, tuple(places[operand] for operand in task.operands), task.reason))
-                places |= {output: place for place, output in enumerate(task.outputs, len(places))}
+                places |= {output: place for place, output in enumerate(task.outputs, count)}
+                count += len(task.work.outputs) if isinstance(task.work, Call) else 1
         wanted = tuple(places[source] for source in results)
-        return Schedule(tuple(self.graph.tensors), tuple(inputs), tuple(stages), wanted)
+        return Schedule(tuple(self.graph.tensors), tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted)
 
     def _add_task(self, whole: Whole) -> None:
         step = self.graph.steps[whole.step]
         if whole.views:
             take = functools.partial(functools.reduce, lambda x, view: view(x), whole.views)
             self.tasks[whole] = _Task(take, (self.splits.source(whole._replace(views=())),), (whole,))
-        elif step.op == "torch" and whole == self.splits.stored(whole.step):
-            origin = self.graph.described[whole.step].origin
-            self._add_computed(whole, step.detail, f"{origin} writes to part of a tensor")
+        elif step.op in ("torch", "index") and whole == self.splits.stored(whole.step):
+            self._add_computed(whole, step.detail, f"{self.graph.described[whole.step].origin} {step.detail.why}")
+        elif step.op in REDUCTIONS and whole == self.splits.stored(whole.step):
+            alike = (index for index in sorted(self.splits.reasons) if self.graph.steps[index].detail == step.detail)
+            outputs = [
+                y for y in map(self.splits.stored, alike) if y not in self.tasks and y.meta[::3] == whole.meta[::3]
+            ]
+            self.add_call(outputs, self.splits.reasons[whole.step])
         else:
             self.add_call([whole], self.splits.reasons.get(whole.step))
 

@@ -79,7 +79,11 @@ def check_fallback_allowed(name: str, operands: Sequence[Any]) -> None:
 
 
 def autocasts(*operands: Any) -> bool:
-    """Whether GPU autocast applies to a call. The CPU's widens none of our operations."""
+    """Whether GPU autocast applies to a call. The CPU's widens none of our elementwise operations."""
     return torch.is_autocast_enabled("cuda") and any(
         isinstance(x, Tensor) and x.device.type == "cuda" for x in operands
     )
+
+
+def autocast_devices() -> tuple[str, ...]:
+    return tuple([device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, get_default_dtype, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, get_default_dtype, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_internals as internals
@@ -21,7 +21,7 @@ from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled, 
 from . import independent
 from .builder import Builder
 from .observer import observer
-from .operands import has_symbolic_sizes, unsupported
+from .operands import autocast_devices, has_symbolic_sizes, unsupported
 from .refusal import Unknown, refuse, refuse_without_grad, users_line
 from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
 from .stand_ins import ENDED, METADATA, StandIn
@@ -152,7 +152,7 @@ class Recording(TorchFunctionMode):
             func,
             is_grad_enabled(),
             is_forward_grad_enabled(),
-            is_any_autocast_enabled() and is_autocast_enabled("cuda"),
+            autocast_devices() if is_any_autocast_enabled() else (),
             tuple(patterns),
             keywords,
         )
@@ -168,7 +168,7 @@ class Recording(TorchFunctionMode):
             self.grow()
         if type(result) is int:
             return self.real[result] if result in self.real else self.stand_ins[result]
-        return tuple([self.real.get(slot, self.stand_ins[slot]) for slot in result])  # type: ignore[union-attr]
+        return node.container([self.real.get(slot, self.stand_ins[slot]) for slot in result])  # type: ignore[union-attr]
 
     def _apply_rules(self, node: Node) -> None:
         try:

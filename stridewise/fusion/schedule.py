@@ -12,7 +12,10 @@ from ..autograd.function import apply, run_differentiably
 from ..backends import requested_backend
 from ..formula.call import Call
 from ..formula.eager import evaluate
+from ..formula.graph import Number
+from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import broadcast_shape
+from ..kernels.runner import picker
 from .observer import Observation, observer
 from .operands import left_to_torch
 from .sharded import NotLocal, run_on_shards
@@ -22,34 +25,30 @@ Outputs = Sequence[Tensor]
 
 class Stage(NamedTuple):
     work: Call | Callable[..., Tensor]
-    operands: tuple[int, ...]  # places in the pool: the used inputs, then the outputs of earlier stages
+    operands: tuple[int, ...]  # places in the pool: the used inputs, the numbers, then the outputs of earlier stages
     reason: str | None = None  # why it is not part of another
 
 
 class Schedule(NamedTuple):
     tensors: tuple[int, ...]  # places among the recording's inputs, even of those that give only a shape
     used: tuple[int, ...]  # the inputs that its stages read
+    numbers: tuple[Number, ...]  # that the recording fixed, such as a row's length
     stages: tuple[Stage, ...]
     results: tuple[int, ...]  # places in the pool
 
-    @classmethod
-    def of(cls, call: Call) -> "Schedule":
-        count = len(call.inputs)
-        places = tuple(range(count))
-        return cls(places, places, (Stage(call, places),), tuple(range(count, count + len(call.outputs))))
-
     def bind(self, inputs: Sequence[Any], backend: str) -> Callable[[tuple[Any, ...]], Outputs]:
         """The quickest way to run it on ordinary tensors with the signature of these, while nothing is watching."""
-        call = self.stages[0].work if len(self.stages) == 1 else None
-        if not isinstance(call, Call) or self.results != tuple(
-            range(len(self.used), len(self.used) + len(call.outputs))
-        ):
+        call, first = self.stages[0].work if len(self.stages) == 1 else None, len(self.used) + len(self.numbers)
+        if not isinstance(call, Call) or self.results != tuple(range(first, first + len(call.outputs) - call.hidden)):
             return functools.partial(self._run, functools.partial(apply, backend=backend))
-        places = [self.used[place] for place in self.stages[0].operands]
-        runner = runner_for(call, [inputs[place] for place in places], backend)
-        if places == list(range(len(inputs))):
+        numbers, count = self.numbers, len(self.results)
+        pool = (*self.used, *range(len(inputs), len(inputs) + len(numbers)))
+        places = [pool[place] for place in self.stages[0].operands]
+        runner = runner_for(call, [(*inputs, *numbers)[place] for place in places], backend)
+        if places == list(range(len(inputs))) and not call.hidden:
             return functools.partial(run_differentiably, runner)
-        return lambda inputs: run_differentiably(runner, tuple([inputs[place] for place in places]))
+        pick = picker(places)
+        return lambda inputs: run_differentiably(runner, pick(inputs + numbers))[:count]
 
     def run(self, name: str, inputs: Sequence[Any], in_torch: Callable[[], Outputs]) -> Outputs:
         """Run it on anything. `in_torch` serves tracers and foreign tensors."""
@@ -68,6 +67,7 @@ class Schedule(NamedTuple):
         """Whether its calls only broadcast their inputs, so that any kind of tensor can evaluate their formulas."""
         return all(
             isinstance(call, Call)
+            and not any(step.op in REDUCTIONS for step in call.formula.steps)
             and not any(spec.windows for spec in call.inputs + call.outputs)
             and broadcast_shape([spec.shape for spec in call.inputs]) == call.shape
             for call, _, _ in self.stages
@@ -77,7 +77,7 @@ class Schedule(NamedTuple):
         return self._run(functools.partial(evaluate, traced=True), inputs)
 
     def _run(self, run_call: Callable[..., Outputs], inputs: Sequence[Any], tell: Any = None) -> Outputs:
-        pool = [inputs[place] for place in self.used]
+        pool: list[Any] = [*[inputs[place] for place in self.used], *self.numbers]
         for stage in self.stages:
             operands = [pool[place] for place in stage.operands]
             if tell:

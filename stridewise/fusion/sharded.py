@@ -76,7 +76,7 @@ def _split_axis(call: Call, placed: Sequence[tuple[Any, Spec]]) -> int | None:
         if placement.is_shard():
             moves = spec.window(0, call.shape).moves
             axes.add(next((axis for axis, (dim, stride) in enumerate(moves) if stride and dim == placement.dim), -1))
-    if len(axes) > 1 or -1 in axes or (call.kernel != "map" and call.dim + len(call.shape) in axes):
+    if len(axes) > 1 or -1 in axes or any(dim + len(call.shape) in axes for dim in call.reduced):
         raise NotLocal
     return axes.pop() if axes else None
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from .. import torch_internals as internals
 from ..formula.operations import OPERATIONS
-from . import views
+from . import losses, norms, reductions, views
+from .by_torch import ours_or_torchs
 from .elementwise import cast, clone, copy_into, emit, filled, like, overwrite
 from .refusal import Unknown
 from .tensor_graph import Traced
@@ -31,7 +32,7 @@ KNOWN: dict[Callable[..., Any], Spelling] = {}  # filled as functions are met
 # Another library's `relu` is not PyTorch's.
 _TORCHS_OWN = {
     id(value): value
-    for owner in (torch, functional, torch.special, *Tensor.__mro__)
+    for owner in (torch, functional, torch.special, torch.linalg, *Tensor.__mro__)
     for value in list(vars(owner).values())
 }
 
@@ -58,6 +59,8 @@ def spelling_of(func: Any) -> Spelling | None:
     if base in _OF_VALUES:
         add = partial(_of_values, _OF_VALUES[base], reflected, in_place)
         return KNOWN.setdefault(func, Spelling(add, True, (2, 3) if base == "pow" else (), in_place))
+    if name in _REDUCING:
+        return KNOWN.setdefault(func, Spelling(partial(ours_or_torchs, *_REDUCING[name], func), False))
     if in_place or name in ("__bool__", "__int__", "__float__") or not (base in _OF_SHAPES or base in views.VIEWS):
         return None
     return KNOWN.setdefault(func, Spelling(_OF_SHAPES.get(base) or partial(views.view, func), False))
@@ -118,12 +121,6 @@ def _clamp(input: Traced, min: Any = None, max: Any = None) -> Traced:
     return emit("clamp", input, min, max)
 
 
-def _extremum(name: str, input: Traced, other: Any = None) -> Traced:
-    if not isinstance(other, Traced):
-        raise Unknown(f"the reduction `{name}`")
-    return emit(f"{name}imum", input, other)
-
-
 def _invert(input: Traced) -> Traced:
     return emit("xor", input, True if input.meta.dtype == torch.bool else -1)
 
@@ -169,8 +166,6 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "sub": partial(_scaled, "sub"),
     "rsub": lambda input, other, *, alpha=None: _scaled("sub", other, input, alpha=alpha),
     "div": _div,
-    "max": partial(_extremum, "max"),
-    "min": partial(_extremum, "min"),
     "square": lambda input: emit("pow", input, 2),
     "invert": _invert,
     "logical_not": lambda input: emit("eq", input, 0),
@@ -185,6 +180,29 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "empty_like": partial(_full_like, fill_value=0),
     "ones_like": partial(_full_like, fill_value=1),
     "full_like": _full_like,
+}
+# Each with the ATen operator whose autocast it follows.
+_REDUCING: dict[str, tuple[Callable[..., Any], str]] = {
+    "sum": (reductions.total, "sum"),
+    "mean": (reductions.mean, "mean"),
+    **{name: (partial(reductions.extremum, name), name) for name in ("amax", "amin")},
+    **{name: (partial(reductions.max_or_min, name), name) for name in ("max", "min")},
+    **{f"arg{name}": (partial(reductions.position, f"a{name}"), f"arg{name}") for name in ("max", "min")},
+    "any": (partial(reductions.any_or_all, "amax"), "any"),
+    "all": (partial(reductions.any_or_all, "amin"), "all"),
+    **{name: (partial(reductions.spread, name), name) for name in ("var", "std", "var_mean", "std_mean")},
+    **dict.fromkeys(("logsumexp", "special_logsumexp"), (reductions.logsumexp, "logsumexp")),
+    "norm": (reductions.norm, "linalg_vector_norm"),
+    "linalg_norm": (reductions.linalg_norm, "linalg_vector_norm"),
+    "linalg_vector_norm": (reductions.vector_norm, "linalg_vector_norm"),
+    "normalize": (reductions.normalize, "linalg_vector_norm"),
+    **{
+        prefix + name: (partial(reductions.softmax, name), f"{name}.int")
+        for name in ("softmax", "log_softmax")
+        for prefix in ("", "special_")
+    },
+    **{name: (getattr(norms, name), name) for name in ("rms_norm", "layer_norm", "group_norm")},
+    **{name: (getattr(losses, name), "nll_loss") for name in ("nll_loss", "cross_entropy")},
 }
 _ALIASES = {
     "sub": "subtract",

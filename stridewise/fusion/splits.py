@@ -1,11 +1,11 @@
 """Where a graph of tensors is split: one call stores that step, and later ones read it as they read an input."""
 
 from ..formula.shapes import dense_strides
-from .tensor_graph import TensorGraph, Whole
+from .tensor_graph import Fixed, TensorGraph, Whole
 
 _MAX_LOADS = 64  # behind one value
 
-Source = Whole | int  # a real tensor or a number; an int is the place of an input
+Source = Whole | Fixed | int  # a real tensor or a number; an int is the place of an input
 
 
 class Splits:
@@ -18,12 +18,12 @@ class Splits:
         self.reasons[index] = f"{self.graph.described[index].origin} {why}"
 
     def is_stored(self, index: int) -> bool:
-        return index in self.reasons or self.graph.steps[index].op in ("input", "torch")
+        return index in self.reasons or self.graph.steps[index].op in ("input", "torch", "index")
 
     def stored(self, index: int) -> Whole:
         """The real tensor from which calls read a step."""
         step = self.graph.steps[index]
-        if step.op in ("cat", "torch"):
+        if step.op in ("cat", "torch", "index"):
             return Whole(index, (step.detail.by_torch if step.op == "cat" else step.detail).meta)
         meta = self.graph.described[index].meta
         if step.op != "input":  # in the step's own dtype, so that the split rounds nothing

@@ -1,11 +1,13 @@
-"""A recorded function as a graph of tensors: a formula's steps, and three more kinds that lowering removes.
+"""A recorded function as a graph of tensors: a formula's steps, and a few more kinds that lowering removes.
 
 A step stands for a tensor's elements in row-major order, and an elementwise step's arguments are as long as it is.
 So a reshape needs no step, and a broadcast needs one.
 
 - "view" takes elements from its argument, at an offset and strides (`Strided`).
 - "cat" joins its arguments (`Joined`).
-- "torch" is computed by PyTorch, between two calls (`Computed`).
+- "torch" is computed by PyTorch, between two calls (`Computed`). So is "index", unless a call can count its own row.
+
+A reduction takes each run of as many elements as a row has (`Reduced`).
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from ..formula.call import CPU
 from ..formula.dtypes import DIMENSIONED, NUMBER, ZERO_DIM, Kind, number_dtype
 from ..formula.graph import Graph, Number, Step, Value
 from ..formula.operations import TypedValue
+from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcast_strides, dense_strides
 
 T = TypeVar("T")
@@ -78,6 +81,25 @@ class Computed(NamedTuple):
     function: Callable[..., Tensor]
     operands: tuple[Whole, ...]
     meta: Meta
+    why: str = ""  # for `explain`
+
+
+class Reduced(NamedTuple):
+    """What the user reduced, before a view moved those dimensions to the end."""
+
+    shape: Shape
+    dims: tuple[int, ...]  # none of size 1
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape[dim] for dim in self.dims)
+
+
+class Fixed(NamedTuple):
+    """A number that a path fixes, such as a row's length. It is passed at launch too."""
+
+    number: Number
+    dtype: torch.dtype
 
 
 class Joined(NamedTuple):
@@ -174,8 +196,9 @@ class TensorGraph(Graph):
         self.tensors: set[int] = set()  # the places of the inputs that are not numbers
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
-        self.autocast = False  # whether GPU autocast is on for it
+        self.autocast: tuple[str, ...] = ()  # the types of device on which autocast is on for it
         self._varies: list[bool] = []
+        self._last_reductions: list[int] = []
         self._answers: dict[tuple[Any, ...], Any] = {}
 
     def once(self, function: Callable[..., T], *args: Hashable) -> T:
@@ -197,9 +220,20 @@ class TensorGraph(Graph):
         varies = self._varies
         while len(varies) <= index:
             op, args, _, detail = self.steps[len(varies)]
-            is_tensor = detail[0] in self.tensors if op == "input" else op in ("cat", "torch")
+            is_tensor = detail[0] in self.tensors if op == "input" else op in ("cat", "torch", "index", *REDUCTIONS)
             varies.append(is_tensor or True in map(varies.__getitem__, args))
         return varies[index]
+
+    def last_reduction(self, index: int) -> Reduced | None:
+        """Of those that a step depends on."""
+        last = self._last_reductions
+        while len(last) <= index:
+            op, args, _, _ = self.steps[len(last)]
+            last.append(len(last) if op in REDUCTIONS else max([last[arg] for arg in args], default=-1))
+        return None if last[index] < 0 else self.steps[last[index]].detail
+
+    def number(self, number: Number, dtype: torch.dtype) -> Value:
+        return self.add(Step("input", (), number_dtype(number), (Fixed(number, dtype), 0))).to(dtype)
 
     def view(self, value: Value, strided: Strided | None, device: torch.device) -> Value:
         if strided is None or not self.varies(value.index):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..cache import Section
+from .operands import autocast_devices
 from .tensor_graph import Meta, NumberRule
 
 # A pattern stands for a call's argument, and is its part of a key. It is one of:
@@ -29,7 +30,7 @@ class TorchCall(NamedTuple):
     func: Callable[..., Any]
     grad: bool
     forward_grad: bool
-    autocast: bool
+    autocast: tuple[str, ...]  # the types of device for which it is on
     args: tuple[Pattern, ...]
     kwargs: tuple[tuple[str, Pattern], ...]
 
@@ -56,6 +57,7 @@ class Node:
     reads: int = 0
     result: int | tuple[int, ...] = ()  # the slots that the call returns or the inputs fill, which may be old ones
     rules: tuple[NumberRule, ...] = ()
+    container: Any = tuple  # of several results
 
     @property
     def new_slots(self) -> int:
@@ -118,10 +120,9 @@ def replay(
         if call := node.call:
             numbers = iter([inputs[place] for place in node.places])
             args, kwargs = call.arguments(values, lambda _, numbers=numbers: next(numbers))  # type: ignore[misc]
-            autocast: Any = contextlib.nullcontext()
-            if call.autocast != torch.is_autocast_enabled("cuda"):
-                autocast = torch.autocast("cuda", enabled=call.autocast)
-            with torch.set_grad_enabled(call.grad), autocast:
+            with torch.set_grad_enabled(call.grad), contextlib.ExitStack() as stack:
+                for device in set(call.autocast) ^ set(autocast_devices()):
+                    stack.enter_context(torch.autocast(device, enabled=device in call.autocast))
                 returned = call.func(*args, **kwargs)
             for slot, y in zip(node.results, returned if isinstance(node.result, tuple) else [returned], strict=True):
                 if slot not in values:

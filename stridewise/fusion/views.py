@@ -114,7 +114,7 @@ def cat(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -> 
     parts = [x for x in parts if x.meta.shape[dim]] or parts
     sizes = tuple(x.meta.shape[dim] for x in parts)
     shape = resized(first, dim, sum(sizes))
-    meta = Meta(shape, strides_in(shape, _shared_format(metas)), dtype, device)
+    meta = Meta(shape, strides_in(shape, shared_format(metas)), dtype, device)
     by_torch = Computed(functools.partial(_cat, dim, meta.strides), tuple(x.whole() for x in parts), meta)
     values = tuple(x.value.widen().index for x in parts)
     return Traced(graph, meta, graph.add(Step("cat", values, compute_dtype(dtype), Joined(dim, sizes, by_torch))))
@@ -127,7 +127,7 @@ def _cat(dim: int, strides: Shape, *parts: Tensor) -> Tensor:
     return joined.new_empty_strided(joined.shape, strides).copy_(joined)  # a later `view` may need these
 
 
-def _shared_format(metas: Sequence[Meta]) -> torch.memory_format:
+def shared_format(metas: Sequence[Meta]) -> torch.memory_format:
     if all(len(meta.shape) in (4, 5) and meta.strides[1] <= meta.strides[-1] for meta in metas):
         formats = {internals.suggested_memory_format(_without_data(*meta[:2])) for meta in metas}
         if len(formats) == 1:

@@ -4,11 +4,14 @@ An axis is a dimension of the call's shape, as opposed to one of a tensor's.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..formula.shapes import Shape, dense_strides
 from ..formula.windows import Move, Window
-from .tensor_graph import Joined, Strided
+from .tensor_graph import Joined, Reduced, Strided
+
+_MAX_ROW_PIECES = 4  # of a row that the call's outputs do not span
 
 
 class Walk(NamedTuple):
@@ -30,31 +33,77 @@ class Factor(Exception):
         self.unrolled = unrolled  # the outer one leaves the call's shape, and each of its indices becomes a piece
 
 
+class NoRow(Exception):
+    """A walk has come to the first reduction, so the call must now choose its reduced axes."""
+
+    def __init__(self, walk: Walk, length: int) -> None:
+        self.walk, self.length = walk, length
+
+
 class Pieces(NamedTuple):
-    """A call's shape, and the walks through its outputs that together cover them."""
+    """A call's shape, and walks that together cover a tensor."""
 
     shape: Shape
-    walks: tuple[Walk, ...]
+    walks: tuple[Walk, ...]  # its outputs
+    row: tuple[Walk, ...] = ()  # one row of its reductions
+    statistics: tuple[Walk, ...] = ()  # further outputs, which have one element for each row
 
     @classmethod
-    def of(cls, shape: Shape) -> "Pieces":
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
-        return cls(shape, (Walk(0, strides),))
+    def of(cls, shape: Shape, reduced: Reduced | None = None) -> "Pieces":
+        axes = range(len(shape))
+        if reduced is None:
+            return cls(shape, (_dense(shape, axes),))
+        kept = [axis for axis in axes if axis not in reduced.dims]
+        return cls(shape, (_dense(shape, axes),), (_dense(shape, reduced.dims),), (_dense(shape, kept),))
+
+    @property
+    def reduced(self) -> list[int]:
+        return [axis for axis, stride in enumerate(self.row[0].strides) if stride] if self.row else []
+
+    @property
+    def row_length(self) -> int:
+        return len(self.row) * math.prod(self.shape[axis] for axis in self.reduced)
+
+    def with_row(self, walk: Walk, length: int) -> "Pieces | None":
+        """Reduce the axes along which a statistic is repeated, or else a new one. None if those are not its row."""
+        repeated = [axis for axis, size in enumerate(self.shape) if size > 1 and not walk.strides[axis]]
+        if not repeated:
+            walks = tuple(Walk(offset, (*strides, 0)) for offset, strides in self.walks)
+            return Pieces((*self.shape, length), walks, (_dense((*self.shape, length), [len(self.shape)]),))
+        part = math.prod(self.shape[axis] for axis in repeated)
+        if length % part or length // part > _MAX_ROW_PIECES:
+            return None
+        strides = _dense(self.shape, repeated).strides
+        return self._replace(row=tuple(Walk(offset, strides) for offset in range(0, length, part)))
 
     def count_after(self, factor: Factor) -> int:
-        return len(self.walks) * (self.shape[factor.axis] // factor.inner if factor.unrolled else 1)
+        outer = self.shape[factor.axis] // factor.inner if factor.unrolled else 1
+        return max(len(walks) * (outer if walks[0].strides[factor.axis] else 1) for walks in self[1:] if walks)
 
     def factored(self, factor: Factor) -> "Pieces":
-        axis, inner, strides = factor.axis, factor.inner, self.walks[0].strides
-        outer, stride = self.shape[axis] // inner, strides[axis]
-        offsets = [walk.offset for walk in self.walks]
-        new_sizes, new_strides = [outer, inner], [stride * inner, stride if inner > 1 else 0]
-        if factor.unrolled:
-            offsets = sorted(offset + index * stride * inner for offset in offsets for index in range(outer))
-            del new_sizes[0], new_strides[0]
-        strides = (*strides[:axis], *new_strides, *strides[axis + 1 :])
-        shape = (*self.shape[:axis], *new_sizes, *self.shape[axis + 1 :])
-        return Pieces(shape, tuple(Walk(offset, strides) for offset in offsets))
+        axis, inner = factor.axis, factor.inner
+        outer = self.shape[axis] // inner
+
+        def spliced(items: Shape, outer_item: int, inner_item: int) -> Shape:
+            return (*items[:axis], *[outer_item][factor.unrolled :], inner_item, *items[axis + 1 :])
+
+        def divided(walks: tuple[Walk, ...]) -> tuple[Walk, ...]:
+            if not walks:
+                return ()
+            stride = walks[0].strides[axis]
+            steps = range(0, outer * stride * inner, stride * inner) if factor.unrolled and stride else [0]
+            strides = spliced(walks[0].strides, stride * inner, stride if inner > 1 else 0)
+            return tuple(sorted(Walk(walk.offset + step, strides) for walk in walks for step in steps))
+
+        return Pieces(spliced(self.shape, outer, inner), *map(divided, self[1:]))
+
+
+def _dense(shape: Shape, axes: Sequence[int]) -> Walk:
+    """Through a row-major tensor that has only these axes."""
+    sizes = tuple([size if axis in axes else 1 for axis, size in enumerate(shape)])
+    return Walk(
+        0, tuple([0 if size == 1 else stride for size, stride in zip(sizes, dense_strides(sizes), strict=True)])
+    )
 
 
 def window_of(walk: Walk, own_shape: Shape, shape: Shape) -> Window:
@@ -98,6 +147,18 @@ def through_cat(walk: Walk, cat: Joined, shape: Shape) -> tuple[int, Walk]:
         raise Factor(axis, math.gcd(inside, shape[axis]), unrolled=True)
     strides = (cat.sizes[part] * inner, inner, 1)
     return part, Walk(outer * strides[0] + first * inner + rest, window.strides(strides))
+
+
+def through_reduction(walk: Walk, length: int, pieces: Pieces) -> list[Walk]:
+    """A walk through its argument for each piece of the row."""
+    if not pieces.row:
+        raise NoRow(walk, length)
+    if length != pieces.row_length or any(walk.strides[axis] for axis in pieces.reduced):
+        raise Unfit
+    return [
+        Walk(walk.offset * length + offset, tuple(a * length + b for a, b in zip(walk.strides, strides, strict=True)))
+        for offset, strides in pieces.row
+    ]
 
 
 def _widest(window: Window, dim: int) -> int:

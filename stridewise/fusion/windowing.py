@@ -1,12 +1,12 @@
 """Make one call of some steps of a graph of tensors.
 
 Views are pushed back to the stored tensors, where they become windows. A `cat` divides the outputs into equal pieces,
-each of which reads one part. Where neither works, the graph is split there.
+each of which reads one part. The first reduction decides the call's reduced axes. Whatever does not fit is split off.
 """
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ..formula.call import Call, Spec
 from ..formula.graph import Graph, Step, Value
+from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcasts_to
 from ..formula.windows import Move, Window, overlap
 from .splits import Source, Splits
-from .tensor_graph import Whole
-from .walks import Factor, Pieces, Unfit, Walk, through_cat, through_view, window_of
+from .tensor_graph import Reduced, Whole
+from .walks import Factor, NoRow, Pieces, Unfit, Walk, through_cat, through_reduction, through_view, window_of
 
 _MAX_PIECES = 32
 _MAX_PORTS = 160  # which keeps a kernel's parameters within about 4 KB
@@ -31,7 +32,7 @@ class TooWide(Exception):
 
 
 class _Obstacle(Exception):
-    def __init__(self, index: int, cause: Unfit | Factor) -> None:
+    def __init__(self, index: int, cause: Unfit | Factor | NoRow) -> None:
         self.index, self.cause = index, cause.with_traceback(None)  # whose frames would hold the user's tensors
 
 
@@ -41,14 +42,19 @@ class _Reads(NamedTuple):
     loaded: dict[int, dict[Walk, Window | None]]
 
 
-def call_of(splits: Splits, outputs: Sequence[Whole]) -> tuple[Call, list[Source]]:
-    """The call that computes outputs of one shape, and its operands."""
-    steps, (_, _, _, device), shape = splits.graph.steps, outputs[0].meta, outputs[0].meta.shape
-    pieces, reads = _fitted(splits, outputs)
+def call_of(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -> tuple[Call, list[Source]]:
+    """The call that computes outputs of one shape, and its operands. With `reduced`, some may be its statistics."""
+    steps, device = splits.graph.steps, outputs[0].meta.device
+    pieces, reads = _fitted(splits, outputs, reduced)
     graph, values, specs = Graph(), {}, []
     operands: list[Source] = []
-    # Inputs first and in order, as a built-in's operands are.
-    for index in sorted(reads.loaded, key=lambda i: steps[i].detail[0] if steps[i].op == "input" else math.inf):
+
+    def place(index: int) -> float:
+        return (
+            steps[index].detail[0] if steps[index].op == "input" and type(steps[index].detail[0]) is int else math.inf
+        )
+
+    for index in sorted(reads.loaded, key=place):  # inputs first and in order, as a built-in's operands are
         for source, spec, walks in _operands(splits, index, reads.loaded[index], pieces.shape, device):
             for walk, nth in walks.items():
                 values[index, walk] = graph.input(len(operands), spec.dtype, nth).to(steps[index].dtype)
@@ -56,18 +62,37 @@ def call_of(splits: Splits, outputs: Sequence[Whole]) -> tuple[Call, list[Source
             specs.append(spec)
     for read, arguments in reversed(reads.computed.items()):
         values[read] = _rebuilt(graph, steps[read[0]], [values[argument] for argument in arguments])
-    formula = graph.finish([[values[y.step, walk].to(y.meta.dtype) for walk in pieces.walks] for y in outputs])
-    windows = () if pieces.shape == shape else tuple(window_of(walk, shape, pieces.shape) for walk in pieces.walks)
-    results = tuple(Spec(shape, y.meta.strides, y.meta.dtype, windows) for y in outputs)
-    return Call(formula, pieces.shape, tuple(specs), results, device), operands
+    written = [_walks_of(y, outputs[0], pieces) for y in outputs]
+    formula = graph.finish(
+        [[values[y.step, walk].to(y.meta.dtype) for walk in walks] for y, walks in zip(outputs, written, strict=True)]
+    )
+    results = tuple(_output(y, walks, pieces.shape) for y, walks in zip(outputs, written, strict=True))
+    dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
+    return Call(formula, pieces.shape, tuple(specs), results, device, dims), operands
 
 
-def _fitted(splits: Splits, outputs: Sequence[Whole]) -> tuple[Pieces, _Reads]:
+def _walks_of(output: Whole, first: Whole, pieces: Pieces) -> tuple[Walk, ...]:
+    return pieces.walks if output.meta.shape == first.meta.shape else pieces.statistics
+
+
+def _output(output: Whole, walks: Sequence[Walk], shape: Shape) -> Spec:
+    own_shape, strides, dtype, _ = output.meta
+    if own_shape == shape:
+        return Spec(own_shape, strides, dtype)
+    return _spec(own_shape, strides, dtype, tuple(window_of(walk, own_shape, shape) for walk in walks), shape)
+
+
+def _spec(own_shape: Shape, strides: Shape, dtype: torch.dtype, windows: tuple[Window, ...], shape: Shape) -> Spec:
+    is_plain = broadcasts_to(own_shape, shape) and windows == (Window.broadcasting(own_shape, shape),)
+    return Spec(own_shape, strides, dtype, () if is_plain else windows)
+
+
+def _fitted(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -> tuple[Pieces, _Reads]:
     """Divide the outputs, and split the graph, until every read can be followed to a stored tensor."""
-    first = outputs[0]
-    pieces, dividing = Pieces.of(first.meta.shape), None  # and the last `cat` that divided them
+    whole = Pieces.of(outputs[0].meta.shape, reduced)
+    pieces, dividing = whole, None  # and the last step that divided them
     while True:
-        own = first.step if first.step in splits.reasons and first == splits.stored(first.step) else None
+        own = {y.step for y in outputs if y.step in splits.reasons and y == splits.stored(y.step)}
         try:
             reads = _followed(splits, outputs, pieces, own)
         except _Obstacle as obstacle:
@@ -75,32 +100,38 @@ def _fitted(splits: Splits, outputs: Sequence[Whole]) -> tuple[Pieces, _Reads]:
             if isinstance(cause, Factor) and pieces.count_after(cause) <= _MAX_PIECES:
                 pieces, dividing = pieces.factored(cause), index if cause.unrolled else dividing
                 continue
-            too_wide = isinstance(cause, Factor)
-            why = (
-                f"would need more than {_MAX_PIECES} equal pieces"
-                if too_wide
-                else "is read in an order that no window follows"
-            )
+            if isinstance(cause, NoRow) and (reducing := pieces.with_row(cause.walk, cause.length)):
+                pieces, dividing = reducing, index if len(reducing.row) > 1 else dividing
+                continue
+            too_wide = isinstance(cause, Factor) or index in own
+            if isinstance(cause, Factor):
+                why = f"would need more than {_MAX_PIECES} equal pieces"
+            elif splits.graph.steps[index].op in REDUCTIONS:
+                why = "reduces rows that are not those of the call that reads it"
+            else:
+                why = "is read in an order that no window follows"
         else:
             ports = sum(len(walks) for index, walks in reads.loaded.items() if splits.graph.varies(index))
             if ports + len(outputs) * len(pieces.walks) <= _MAX_PORTS or (dividing is None and len(outputs) == 1):
                 return pieces, reads
             index, too_wide, why = dividing or 0, True, f"would need more than {_MAX_PORTS} windows"
-        if too_wide and (len(outputs) > 1 or index == own):
+        if too_wide and (len(outputs) > 1 or index in own):
             raise TooWide
         splits.add(index, why)
-        pieces, dividing = Pieces.of(first.meta.shape), None
+        pieces, dividing = whole, None
 
 
-def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: int | None) -> _Reads:
-    """From the outputs back. `own` is the split step that this very call stores, if any."""
+def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Container[int]) -> _Reads:
+    """From the outputs back. `own` has the split steps that this very call stores."""
     graph, shape, empty, reads = splits.graph, pieces.shape, 0 in pieces.shape, _Reads({}, {})
-    walks: dict[int, dict[Walk, None]] = {y.step: dict.fromkeys(pieces.walks) for y in outputs}
+    walks: dict[int, dict[Walk, None]] = {}
+    for y in outputs:
+        walks.setdefault(y.step, {}).update(dict.fromkeys(_walks_of(y, outputs[0], pieces)))
     for index in range(max(walks), -1, -1):
-        step, is_loaded = graph.steps[index], splits.is_stored(index) and index != own
+        step, is_loaded = graph.steps[index], splits.is_stored(index) and index not in own
         for walk in walks.get(index, ()):
             try:
-                if is_loaded:
+                if is_loaded and (step.op != "index" or pieces.row != (walk,)):
                     reads.loaded.setdefault(index, {})[walk] = None if empty else _window(splits, index, walk, shape)
                     continue
                 if step.op == "view" and not empty:
@@ -108,9 +139,11 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: int
                 elif step.op == "cat" and not empty:
                     part, inside = through_cat(walk, step.detail, shape)
                     arguments = [(step.args[part], inside)]
+                elif step.op in REDUCTIONS and not empty:
+                    arguments = [(step.args[0], each) for each in through_reduction(walk, step.detail.length, pieces)]
                 else:
                     arguments = [(arg, walk) for arg in step.args]
-            except (Unfit, Factor) as cause:
+            except (Unfit, Factor, NoRow) as cause:
                 raise _Obstacle(index, cause) from None
             reads.computed[index, walk] = arguments
             for arg, inside in arguments:
@@ -146,10 +179,8 @@ def _operands(
         if None in loads.values():
             whole, own_shape, strides = whole._replace(views=(Tensor.flatten,)), (math.prod(own_shape),), (1,)
             loads = {walk: window_of(walk, own_shape, shape) for walk in loads}
-        plain = (Window.broadcasting(own_shape, shape),) if broadcasts_to(own_shape, shape) else None
         for group in _disjoint({walk: window for walk, window in loads.items() if window}, own_shape, shape):
-            windows = tuple(group.values())
-            spec = Spec(own_shape, strides, dtype, () if windows == plain else windows)
+            spec = _spec(own_shape, strides, dtype, tuple(group.values()), shape)
             yield splits.source(whole), spec, {walk: nth for nth, walk in enumerate(group)}
 
 
@@ -167,6 +198,4 @@ def _disjoint(windows: dict[Walk, Window], own_shape: Shape, shape: Shape) -> li
 def _rebuilt(graph: Graph, step: Step, args: Sequence[Value]) -> Value:
     if step.op in ("view", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
         return sum(args[1:], args[0]) if step.dtype.is_floating_point else args[0]
-    if step.op == "cast":
-        return args[0].to(step.dtype)
-    return graph.add(Step(step.op, tuple([arg.index for arg in args]), step.dtype, step.detail))
+    return graph.restated(step._replace(detail=None) if step.op in ("index", *REDUCTIONS) else step, args)

@@ -52,6 +52,7 @@ class Layout(NamedTuple):
     column_strides: tuple[Integer, ...]
     depth: int  # the innermost columns that an output keeps as it sums over the rest; 1 for none
     depth_stride: Integer
+    is_index: bool  # an input whose values are its own offsets
 
 
 class Peel(NamedTuple):
@@ -62,6 +63,33 @@ class Peel(NamedTuple):
     widths: tuple[int, ...]  # of every port's
 
 
+class Share(NamedTuple):
+    """The tiles of rows that a program walks."""
+
+    tiles: Runtime
+    longer: Runtime  # how many programs, from the first, walk one more
+
+
+class RowTerm(NamedTuple):
+    kind: str  # "sum", "amax", "amin" or "peak"
+    dtype: Any
+    identity: int | float
+    exp: str | None  # the primitive that a sum applies to each distance from the preceding term, a peak
+
+
+class RowPass(NamedTuple):
+    formula: Any  # gives each element's value for each term
+    terms: tuple[RowTerm, ...]
+    position: Any  # a formula that gives the only element to read, or None to read all
+
+
+class Reduction(NamedTuple):
+    passes: tuple[RowPass, ...]
+    formula: Any  # gives the outputs that are statistics
+    sides: tuple[int, ...]  # see `Tiling.reduces`
+    walks: bool  # whether a row spans several tiles
+
+
 class Geometry(NamedTuple):
     """The kernels' arguments of these names."""
 
@@ -69,7 +97,7 @@ class Geometry(NamedTuple):
     programs: tuple[Divisor, ...]  # of the grid's dimensions
     rows: TileAxis
     columns: TileAxis
-    tiles: Runtime  # of rows, that a program walks
+    share: Share
     limit: Runtime | None  # see `Tiling.limit`
     peel: Peel | None
 
@@ -83,7 +111,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     ports = range(len(space.ports))
     dims = (*programs, *tiling.rows, *tiling.columns)
     reach = [space.ports[p].start + sum((dim.size - 1) * dim.strides[p] for dim in dims) for p in ports]
-    overhang = tiling.span + tiling.row_tile
+    overhang = (tiling.stages(space) + 1) * tiling.row_tile
     reach += [length(tiling.rows) + overhang, length(tiling.columns)]
     if tiling.limit is not None:
         reach.append(tiling.limit + (overhang if tiling.rows else 0) * length(tiling.columns))
@@ -107,6 +135,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             column_strides=column_strides,
             depth=tiling.depth if kept else 1,
             depth_stride=_stride(kept[0].strides[port], True, index, width) if kept else 0,
+            is_index=space.ports[port].is_index,
         )
 
     def tile_axis(axis: Axis, tile: int) -> TileAxis:
@@ -123,7 +152,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
         _divisors(programs, 1, index),
         tile_axis(tiling.rows, tiling.row_tile),
         tile_axis(tiling.columns, tiling.column_tile),
-        Runtime(index, ceil_div(tiling.span, tiling.row_tile)),
+        Share(*(Runtime(index, count) for count in divmod(tiling.steps, tiling.chunks))),
         None if tiling.limit is None else Runtime(index, tiling.limit),
         peel,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,12 +13,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
-from .arguments import Runtime
+from .arguments import Reduction, RowPass, RowTerm, Runtime
 from .language import INTERPRETED
 from .map_kernel import map_kernel
+from .passes import Term
 from .plan import H100_MULTIPROCESSORS, Launch
-from .softmax_kernel import softmax_kernel
-from .source import formula_function
+from .source import formula_function, triton_dtype
 
 Starter = Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the pointers and the scalars
 
@@ -135,11 +136,34 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     pointers = tuple(Runtime(_POINTER_TYPES[port.dtype], None, port.alignment) for port in ports)
     dtypes = {step.detail[0]: step.dtype for step in launch.formula.steps if step.op == "input"}
     scalars = tuple(Runtime("fp64" if dtypes[operand].is_floating_point else "i64") for operand in launch.scalars)
-    formula = formula_function(launch.formula, launch.scalars, ptx)
-    constants = (formula, sum(not port.is_output for port in ports), tiling.span > tiling.row_tile)
-    if launch.kernel == "map":
-        return map_kernel, (pointers, scalars, *launch.geometry, *constants, tiling.stages(launch.space))
-    return softmax_kernel, (pointers, scalars, *launch.geometry[:-2], launch.kernel == "softmax_backward", *constants)
+    inputs, statistics = sum(not port.is_output for port in ports), sum(port.is_statistic for port in ports)
+    results, outputs = tuple(step for (step,) in launch.formula.results), len(ports) - inputs - statistics
+    reductions = tuple(term.step for row_pass in launch.passes for term in row_pass.terms)
+
+    def function(*steps: int) -> Any:
+        return formula_function(launch.formula, steps, reductions, launch.scalars, ptx)
+
+    passes = tuple(
+        RowPass(
+            function(*(term.reads for term in terms)),
+            tuple(_row_term(term, launch.formula.steps[term.step].dtype) for term in terms),
+            None if position is None else function(position),
+        )
+        for terms, position in launch.passes
+    )
+    reduction = Reduction(passes, function(*results[outputs:]), tiling.reduces, tiling.walks) if passes else None
+    constants = (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
+    return map_kernel, (pointers, scalars, *launch.geometry, reduction, *constants)
+
+
+def _row_term(term: Term, dtype: torch.dtype) -> RowTerm:
+    if term.kind in ("exp", "half_exp"):
+        return RowTerm("sum", triton_dtype(dtype), 0, term.kind)
+    lowest, highest = (
+        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    identity = torch.finfo(dtype).min if term.kind == "peak" else {"sum": 0, "amax": lowest, "amin": highest}[term.kind]
+    return RowTerm(term.kind, triton_dtype(dtype), identity, None)
 
 
 def _mapped(tree: Any, runtime: Callable[[Runtime], Any], constant: Callable[[Any], Any] | None = None) -> Any:

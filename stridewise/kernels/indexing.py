@@ -22,6 +22,15 @@ class Program(NamedTuple):
     head: tl.tensor  # rows peeled off before row 0
 
 
+class Known(NamedTuple):
+    """What is the same in all of a program's tiles."""
+
+    program: Program
+    fixed: tl.tuple
+    scalars: tl.tuple
+    statistics: tl.tuple  # of a row that it has walked
+
+
 class Tile(NamedTuple):
     """Some rows of a program's columns."""
 
@@ -80,7 +89,7 @@ def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: T
         if peel is not None and layouts[p].has_rows:
             # The division is exact, and tells the compiler that the start is aligned.
             start = (start + head * layouts[p].row_strides[0]) // peel.widths[p] * peel.widths[p]
-        origin = pointers[p] + start
+        origin = start if layouts[p].is_index else pointers[p] + start
         bases += (origin + offset(place, layouts[p].column_strides) if layouts[p].has_columns else origin,)
     return Program(bases, first_column, column < columns.size, chunk, head)
 
@@ -102,9 +111,9 @@ def load_fixed(program: Program, layouts: tl.tuple, INPUTS: tl.constexpr) -> tl.
         if layouts[p].has_rows:
             values += (program.column_mask,)
         elif layouts[p].has_columns:
-            values += (tl.load(program.bases[p], program.column_mask)[None, :],)
+            values += (_load(program.bases[p], program.column_mask)[None, :],)
         else:
-            values += (tl.load(program.bases[p]),)
+            values += (_load(program.bases[p], None),)
     return values
 
 
@@ -115,11 +124,29 @@ def load_tile(program: Program, layouts: tl.tuple, fixed: tl.tuple, tile: Tile) 
         if not layouts[p].has_rows:
             values += (fixed[p],)
         elif layouts[p].has_columns:
-            values += (tl.load(tile_addresses(program.bases[p], layouts[p], tile), tile.mask),)
+            values += (_load(tile_addresses(program.bases[p], layouts[p], tile), tile.mask),)
         else:
             # Widened after the load, which Triton would otherwise repeat for each element of a vector.
-            values += (tl.load(program.bases[p] + offset(tile.place, layouts[p].row_strides), tile.row_mask)[:, None],)
+            values += (_load(program.bases[p] + offset(tile.place, layouts[p].row_strides), tile.row_mask)[:, None],)
     return values
+
+
+@device_function
+def load_at(program: Program, layouts: tl.tuple, fixed: tl.tuple, row: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """A tile of one element for each column, from a row of the column's own. The rows have one dimension."""
+    values = ()
+    for p in tl.static_range(len(fixed)):
+        if layouts[p].has_rows:
+            address = program.bases[p] + tl.zeros(mask.shape, tl.int32) + row * layouts[p].row_strides[0]
+            values += (_load(address, mask),)
+        else:
+            values += (fixed[p],)
+    return values
+
+
+@device_function
+def _load(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(address, mask) if address.dtype.is_ptr() else address
 
 
 @device_function

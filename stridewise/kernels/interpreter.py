@@ -1,5 +1,6 @@
 """Mends Triton's interpreter, which has no libdevice, truncates to bf16 and retypes scalars."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter patches triton.language while it runs
 
@@ -40,6 +41,11 @@ def convert(x: Any, dtype: Any) -> Any:
     return _wrap(data.astype(_get_np_dtype(dtype)), dtype, shape)
 
 
+def extremum(x: Any, axis: Any, largest: Any) -> Any:
+    data = (np.max if largest else np.min)(x.handle.data, getattr(axis, "value", axis), keepdims=True)
+    return _wrap(data, x.dtype, data.shape)
+
+
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         special: dict[str, Any] = {"pow": np.power, "atan2": np.arctan2, "rsqrt": lambda x: 1 / np.sqrt(x)}
@@ -67,4 +73,10 @@ def typed_argument(type_name: str, value: Any) -> Any:
 
 def interpret(kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
     with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-        kernel[(programs,)](*arguments)
+        # Its checks for overflow take most of its time, and report nothing outside Triton's debug mode.
+        options = interpreter_builder.options
+        interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+        try:
+            kernel[(programs,)](*arguments)
+        finally:
+            interpreter_builder.options = options

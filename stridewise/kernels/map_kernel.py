@@ -1,14 +1,16 @@
-"""The kernel of every elementwise call: map a formula over tiles, storing or summing each result.
+"""The kernel of every call: map a formula over tiles, storing or summing each result.
 
-Ports are the inputs and then the outputs. An output that lacks an axis is summed over it, in a fixed order.
+Ports are the inputs, the outputs, and then the outputs that are statistics. An output that lacks an axis is summed over
+it, in a fixed order. A formula with reductions is given its rows' statistics, which reducing.py finds.
 """
 
 import triton
 import triton.language as tl
 
-from .arguments import Layout, Peel, TileAxis
-from .indexing import Program, Tile, load_fixed, load_tile, locate, offset, store, tile_addresses, tile_at
+from .arguments import Layout, Peel, Reduction, Share, TileAxis
+from .indexing import Known, Program, Tile, load_fixed, load_tile, locate, offset, store, tile_addresses, tile_at
 from .language import device_function, loop_bound
+from .reducing import held_statistics, store_statistics, walked_statistics
 
 
 @triton.jit
@@ -19,58 +21,74 @@ def map_kernel(
     programs: tl.tuple,
     rows: TileAxis,
     columns: TileAxis,
-    tiles: tl.tensor,
+    share: Share,
     limit: tl.tensor,
     peel: Peel,
+    reduction: Reduction,
     FORMULA: tl.constexpr,
     INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     LOOPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     program = locate(pointers, layouts, programs, columns, peel)
     fixed = load_fixed(program, layouts, INPUTS)
-    totals = _zeros(pointers, rows.tile, columns.tile, INPUTS)
 
     row_count = rows.size
-    if peel is not None:  # the loop takes whole vectors, and one small tile takes the rows around them
+    if peel is not None:  # the loops take whole vectors, and one small tile takes the rows around them
         row_count = (rows.size - program.head) // peel.width * peel.width
-        edges = _edge_tile(program, rows.size, row_count, peel.width)
-        edge_totals = _zeros(pointers, 2 * peel.width, 1, INPUTS)
-        edge_totals = _map_tile(program, layouts, fixed, scalars, edges, edge_totals, FORMULA)
+    edges = None if peel is None else _edge_tile(program, rows.size, row_count, peel.width)
+    first_tile = program.chunk * share.tiles + tl.minimum(program.chunk, share.longer) if LOOPS else program.chunk
+    own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
+    own_tiles = tl.minimum(own_tiles, tl.cdiv(row_count, rows.tile) - first_tile)
 
-    first_tile = program.chunk * tiles if LOOPS else program.chunk
-    own_tiles = tl.minimum(tiles, tl.cdiv(row_count, rows.tile) - first_tile)
-    for nth in tl.range(loop_bound(own_tiles) if LOOPS else 1, num_stages=STAGES):
-        first_row = (first_tile + nth) * rows.tile
-        tile = tile_at(first_row, row_count, rows, program)
-        if limit is None or (first_row + rows.tile - 1) * columns.size + program.first_column + columns.tile <= limit:
-            totals = _map_tile(program, layouts, fixed, scalars, tile, totals, FORMULA)
-        else:  # a mask that ends inside a vector forces narrow accesses, so only the last tiles get it
-            totals = _map_tile(program, layouts, fixed, scalars, _up_to(limit, tile, columns, program), totals, FORMULA)
+    WALKS: tl.constexpr = reduction is not None and reduction.walks
+    statistics = ()
+    if WALKS:
+        span = (first_tile, own_tiles, row_count)
+        statistics = walked_statistics(program, layouts, fixed, scalars, rows, span, edges, reduction, STAGES)
+        store_statistics(program, layouts, None, reduction.formula(fixed, scalars, statistics))
 
-    for p in tl.static_range(INPUTS, len(pointers)):
-        if not layouts[p].has_rows:
-            column_sums = tl.sum(totals[p - INPUTS], 0)
-            if peel is not None:
-                column_sums += tl.sum(edge_totals[p - INPUTS], 0)
-            if layouts[p].has_columns:
-                store(program.bases[p], column_sums, program.column_mask)
-            else:
-                store(program.bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
+    if OUTPUTS > 0 or not WALKS:
+        known = Known(program, fixed, scalars, statistics)
+        totals = _zeros(pointers, rows.tile, columns.tile, INPUTS, OUTPUTS)
+        if peel is not None:
+            edge_totals = _zeros(pointers, 2 * peel.width, 1, INPUTS, OUTPUTS)
+            edge_totals = _map_tile(known, layouts, edges, edge_totals, reduction, FORMULA)
+        for nth in tl.range(loop_bound(own_tiles) if LOOPS else 1, num_stages=STAGES):
+            # After a walk the cache holds the last tiles, so this one goes backwards.
+            first_row = (first_tile + (own_tiles - 1 - nth if WALKS and LOOPS else nth)) * rows.tile
+            tile = tile_at(first_row, row_count, rows, program)
+            if (
+                limit is None
+                or (first_row + rows.tile - 1) * columns.size + program.first_column + columns.tile <= limit
+            ):
+                totals = _map_tile(known, layouts, tile, totals, reduction, FORMULA)
+            else:  # a mask that ends inside a vector forces narrow accesses, so only the last tiles get it
+                totals = _map_tile(known, layouts, _up_to(limit, tile, columns, program), totals, reduction, FORMULA)
+
+        for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
+            if not layouts[p].has_rows:
+                column_sums = tl.sum(totals[p - INPUTS], 0)
+                if peel is not None:
+                    column_sums += tl.sum(edge_totals[p - INPUTS], 0)
+                if layouts[p].has_columns:
+                    store(program.bases[p], column_sums, program.column_mask)
+                else:
+                    store(program.bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
 
 
 @device_function
 def _map_tile(
-    program: Program,
-    layouts: tl.tuple,
-    fixed: tl.tuple,
-    scalars: tl.tuple,
-    tile: Tile,
-    totals: tl.tuple,
-    FORMULA: tl.constexpr,
+    known: Known, layouts: tl.tuple, tile: Tile, totals: tl.tuple, reduction: Reduction, FORMULA: tl.constexpr
 ) -> tl.tuple:
     """Store the results that have rows, and add the others to their totals."""
-    results = FORMULA(load_tile(program, layouts, fixed, tile), scalars)
+    program, fixed, scalars, statistics = known
+    values = load_tile(program, layouts, fixed, tile)
+    if reduction is not None and not reduction.walks:
+        statistics = held_statistics(values, scalars, tile, reduction)
+        store_statistics(program, layouts, tile, reduction.formula(values, scalars, statistics))
+    results = FORMULA(values, scalars, statistics)
     INPUTS: tl.constexpr = len(fixed)
     updated = ()
     for r in tl.static_range(len(results)):
@@ -97,10 +115,12 @@ def _store_rows(base: tl.tensor, layout: Layout, tile: Tile, result: tl.tensor) 
 
 
 @device_function
-def _zeros(pointers: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr) -> tl.tuple:
+def _zeros(
+    pointers: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tl.tuple:
     """A total for each output. The compiler drops those of outputs that have rows."""
     totals = ()
-    for p in tl.static_range(INPUTS, len(pointers)):
+    for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
         totals += (tl.zeros((ROWS, COLUMNS), tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
     return totals
 

@@ -1,42 +1,40 @@
 """A call's launches, computed from shapes, strides and alignments alone."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..formula.call import Call, Spec, resized
+from ..formula.call import Call
 from ..formula.dtypes import compute_dtype
-from ..formula.graph import Formula, Graph, subset
-from ..formula.shapes import Shape
+from ..formula.graph import Formula, Graph, Value
+from ..formula.reductions import REDUCTIONS
+from ..formula.shapes import dimension_order
 from .arguments import Geometry, geometry, program_axis
-from .choice import choose_finish, choose_map, choose_softmax, choose_sum
+from .choice import choose_finish, choose_map, choose_sum, is_worth_its_partial_sums
 from .packing import packed
-from .space import VECTOR_BYTES, Axis, Dim, Port, Space, is_constant, length, merged
+from .passes import Pass, passes
+from .row_choice import choose_rows
+from .space import Axis, Dim, Port, Space, is_constant, merged
 from .tiling import Tiling
+from .work import Memory, Placed, Work, moving_strides
 
 H100_MULTIPROCESSORS = 132  # assumed where there is no GPU to ask
-_SMALL_SCRATCH = 1 << 15  # elements, which cost less than another launch
-
-
-class Memory(NamedTuple):
-    """Where a tensor's elements lie."""
-
-    strides: Shape
-    alignment: int = VECTOR_BYTES
 
 
 class Launch(NamedTuple):
-    kernel: str
     formula: Formula
     scalars: tuple[int, ...]  # the operands that are passed by value
     space: Space
     tiling: Tiling
     geometry: Geometry
+    passes: tuple[Pass, ...] = ()
 
     @property
     def bytes(self) -> int:
-        """What it reads and writes, counting each element once."""
+        """What it reads and writes, counting each element once and no partial sums."""
         return sum(map(self.space.bytes, range(len(self.space.ports))))
 
     @property
@@ -48,92 +46,175 @@ class Launch(NamedTuple):
 
 class Plan(NamedTuple):
     launches: tuple[Launch, ...] = ()
-    partials: tuple[tuple[int, torch.dtype], ...] = ()  # sizes and dtypes of the scratch tensors
+    scratch: tuple[tuple[int, torch.dtype], ...] = ()  # sizes and dtypes
+    bytes: int = 0  # that the launches read and write, counting an element once in each
     floor_bytes: int = 0  # each input read once and each output written once
-
-    @property
-    def bytes(self) -> int:
-        passes = sum(launch.bytes for launch in self.launches if launch.tiling.kind != "finish")
-        return passes + 2 * sum(size * dtype.itemsize for size, dtype in self.partials)
 
 
 def plan(call: Call, memory: Sequence[Memory | None], multiprocessors: int) -> Plan:
     """`memory` describes the operands, None for those passed by value, and then the outputs."""
     if 0 in call.shape:
         return Plan()
-    if call.kernel == "map":
-        return _map_plan(call, memory, range(len(call.outputs)), len(memory), multiprocessors)
-    scalars, ports, strides = _operands(call, call.formula, memory, [0])
-    across = Space.of(resized(call.shape, call.dim, 1), ports, strides)
-    rows = (Dim(call.shape[call.dim], tuple(own[call.dim] for own in strides)),)
-    space = Space(across.ports, rows + across.dims)
-    launch = _launch(call.kernel, call.formula, scalars, space, choose_softmax(space, rows, len(call.formula.results)))
-    return Plan((launch,), (), launch.bytes)
+    planner, work = _Planner(len(memory), multiprocessors), Work.of(call, memory)
+    planner.add(work)
+    floor = sum(_bytes(placed, work.shape) for placed in work.placed)
+    return Plan(tuple(planner.launches), tuple(planner.scratch), planner.bytes, floor)
 
 
-def _map_plan(
-    call: Call, memory: Sequence[Memory | None], outputs: Sequence[int], tensors: int, multiprocessors: int
-) -> Plan:
-    formula = subset(call.formula, outputs)
-    scalars, ports, strides = _operands(call, formula, memory, outputs)
-    if any(len(spec.windows) > 1 for spec in call.inputs + call.outputs):
-        formula, ports, strides = packed(formula, scalars, ports, strides, call.shape)
-    space = Space.of(call.shape, ports, strides, len(formula.steps))
-    if not space.summed:
-        launch = _launch("map", formula, scalars, space, choose_map(space))
-        return Plan((launch,), (), launch.bytes)
-    tiling = choose_sum(space, multiprocessors)
-    worst = max(space.summed, key=tiling.partial_elements)
-    apart = ports[worst].tensor - len(call.inputs)
-    if len(outputs) > 1 and tiling.partial_elements(worst) > max(length(space.dims) // 3, _SMALL_SCRATCH):
-        # No tile sums this output together with the others. A pass of its own is cheaper than full-size scratch.
-        first = _map_plan(call, memory, [index for index in outputs if index != apart], tensors, multiprocessors)
-        second = _map_plan(call, memory, [apart], tensors + len(first.partials), multiprocessors)
-        floor = sum(map(space.bytes, range(len(ports))))
-        return Plan(first.launches + second.launches, first.partials + second.partials, floor)
-    return _sum_plan(formula, scalars, space, tiling, tensors, multiprocessors)
+def _bytes(placed: Placed, shape: Sequence[int]) -> int:
+    count = math.prod([size for size, stride in zip(shape, placed.strides, strict=True) if stride])
+    return 0 if placed.port.is_index else count * placed.port.dtype.itemsize
 
 
-def _operands(
-    call: Call, formula: Formula, memory: Sequence[Memory | None], outputs: Sequence[int]
-) -> tuple[tuple[int, ...], list[Port], list[Shape]]:
-    """The operands passed by value, and the ports with their strides over the call's shape."""
-    specs: tuple[Spec, ...] = call.inputs + call.outputs
-    written = [(len(call.inputs) + index, nth) for index in outputs for nth in call.outputs[index].window_numbers]
-    ports, strides = [], []
-    for tensor, nth in formula.inputs + written:
-        if (own := memory[tensor]) is not None:
-            window, is_output = specs[tensor].window(nth, call.shape), tensor >= len(call.inputs)
-            ports.append(Port(tensor, specs[tensor].dtype, is_output, own.alignment, window.offset(own.strides)))
-            strides.append(window.strides(own.strides))
-    return tuple(operand for operand, _ in formula.inputs if memory[operand] is None), ports, strides
+def _space(work: Work) -> tuple[Formula, Space]:
+    formula, (ports, strides) = work.formula, zip(*work.placed, strict=True)
+    if len({port.tensor for port in ports}) < len(ports):
+        formula, ports, strides = packed(formula, work.scalars, ports, strides, work.shape)  # type: ignore[assignment]
+    return formula, Space.of(work.shape, ports, strides, len(formula.steps), work.reduced)
 
 
-def _launch(
-    kernel: str, formula: Formula, scalars: tuple[int, ...], space: Space, tiling: Tiling, programs: Axis = ()
-) -> Launch:
-    programs = programs or program_axis(tiling, len(space.ports))
-    return Launch(kernel, formula, scalars, space, tiling, geometry(space, tiling, programs))
+class _Planner:
+    def __init__(self, tensors: int, multiprocessors: int) -> None:
+        self.tensors, self.multiprocessors, self.bytes = tensors, multiprocessors, 0
+        self.launches: list[Launch] = []
+        self.scratch: list[tuple[int, torch.dtype]] = []
+
+    def add(self, work: Work) -> None:
+        statistics = [y for y, (port, _) in enumerate(work.outputs) if port.is_statistic]
+        elements = [y for y in range(len(work.outputs)) if y not in statistics]
+        if any(step.op in REDUCTIONS for step in work.formula.steps):
+            return self._add_reductions(work.only(elements + statistics))
+        if elements:
+            self._add_map(work.only(elements)._replace(reduced=()))
+        if statistics:
+            work = work.only(statistics)
+            outputs = tuple(Placed(port._replace(is_statistic=False), strides) for port, strides in work.outputs)
+            self._add_map(work._replace(shape=work.statistics_shape, reduced=(), outputs=outputs))
+
+    def _add_map(self, work: Work) -> None:
+        formula, space = _space(work)
+        tiling = choose_sum(space, self.multiprocessors) if space.summed else choose_map(space)
+        if not is_worth_its_partial_sums(space, tiling):
+            worst = space.ports[max(space.summed, key=tiling.partial_elements)].tensor
+            apart = [y for y, (port, _) in enumerate(work.outputs) if port.tensor == worst]
+            if others := [y for y in range(len(work.outputs)) if y not in apart]:
+                # No tile sums this output together with the others. A pass of its own is cheaper than large scratch.
+                self._add_map(work.only(others))
+                return self._add_map(work.only(apart))
+        self._launch(formula, work.scalars, space, tiling)
+
+    def _add_reductions(self, work: Work) -> None:
+        """Its statistics come after its other outputs."""
+        if summed := [y for y, placed in enumerate(work.outputs) if _is_summed_statistic(placed, work)]:
+            return self._add_summed_statistics(work, summed)
+        formula, space = _space(work)
+        has_elements = not work.outputs[0].port.is_statistic
+        picking = _picking_passes(formula, work) if len(space.reduced) == 1 else passes(formula)
+        reads = sum(row_pass.position is None for row_pass in picking) + has_elements
+        tiling = choose_rows(space, reads, self.multiprocessors)
+        if tiling and not tiling.shares_rows:
+            return self._launch(formula, work.scalars, space, tiling, picking if tiling.walks else passes(formula))
+        if not has_elements:
+            return self._add_shared_rows(work)
+        steps = [index for index, step in enumerate(work.formula.steps) if step.op in REDUCTIONS]
+        stored = {index: self._statistic(work, work.formula.steps[index].dtype) for index in steps}
+        statistics = [y for y, (port, _) in enumerate(work.outputs) if port.is_statistic]
+        results = [work.formula.results[y][0] for y in statistics]
+        self.add(work.storing([*results, *stored], [*(work.outputs[y] for y in statistics), *stored.values()]))
+        self.add(work.reading(stored).only(range(len(work.outputs) - len(statistics))))
+
+    def _add_summed_statistics(self, work: Work, summed: Sequence[int]) -> None:
+        """Each row stores its own, and another launch adds them up."""
+        stored = {y: self._statistic(work, compute_dtype(work.outputs[y].port.dtype)) for y in summed}
+        self.add(work._replace(outputs=tuple(stored.get(y, placed) for y, placed in enumerate(work.outputs))))
+        graph = Graph()
+        for y, placed in stored.items():
+            copy = graph.finish([[graph.input(placed.port.tensor, placed.port.dtype)]])
+            scratch = Placed(Port(placed.port.tensor, placed.port.dtype, False), placed.strides)
+            self.add(work._replace(formula=copy, inputs={copy.inputs[0]: scratch}, outputs=(work.outputs[y],)))
+
+    def _add_shared_rows(self, work: Work) -> None:
+        """For statistics alone. Programs reduce parts of each row, and a second launch reduces their results."""
+        first, *later = passes(work.formula)
+        steps, count = [term.step for term in first.terms], math.prod(work.statistics_shape)
+        dtypes = [work.formula.steps[step].dtype for step in steps]
+        partial = work.storing(steps, parts := [self._statistic(work, dtype) for dtype in dtypes])
+        formula, space = _space(partial)
+        tiling = choose_rows(space, 1, self.multiprocessors)
+        assert tiling is not None
+        self.scratch[-len(steps) :] = [(count * tiling.chunks, dtype) for dtype in dtypes]
+        self.bytes += (tiling.chunks - 1) * count * sum(dtype.itemsize for dtype in dtypes)
+        tiles, chunks, *batch = program_axis(tiling, len(space.ports))
+        chunks = Dim(chunks.size, tuple(count * port.is_statistic for port in space.ports))
+        self._launch(formula, partial.scalars, space, tiling, passes(formula), (tiles, chunks, *batch))
+
+        stored = {step: self._statistic(work, dtype) for step, dtype in zip(steps, dtypes, strict=True) if later}
+        rest = work.storing(steps, list(stored.values())) if later else work
+        self.add(_over_parts(rest, [Placed(port, (count, *strides)) for port, strides in parts], tiling.chunks))
+        if later:
+            self.add(work.reading(stored))
+
+    def _statistic(self, work: Work, dtype: torch.dtype) -> Placed:
+        """A scratch tensor with one element for each row, in the order of the work's tensors."""
+        shape = work.statistics_shape
+        order = dimension_order(work.shape, [strides for _, strides in work.placed])
+        return Placed(self._scratch(math.prod(shape), dtype)._replace(is_statistic=True), moving_strides(shape, order))
+
+    def _scratch(self, count: int, dtype: torch.dtype) -> Port:
+        self.scratch.append((count, dtype))
+        return Port(self.tensors + len(self.scratch) - 1, dtype, is_output=True)
+
+    def _launch(
+        self,
+        formula: Formula,
+        scalars: tuple[int, ...],
+        space: Space,
+        tiling: Tiling,
+        row_passes: tuple[Pass, ...] = (),
+        programs: Axis = (),
+    ) -> None:
+        """Each sum that the launch cannot complete goes to a scratch tensor, and further launches sum those."""
+        programs, ports = programs or program_axis(tiling, len(space.ports)), list(space.ports)
+        self.bytes += sum(map(space.bytes, range(len(ports))))
+        unfinished: dict[Axis, list[tuple[Port, Port]]] = {}  # sums of one geometry share a launch
+        for port in space.summed:
+            if count := tiling.partial_elements(port):
+                scratch = self._scratch(count, compute_dtype(ports[port].dtype))
+                self.bytes += 2 * count * scratch.dtype.itemsize
+                tiling, programs, dims = _redirect(tiling, programs, port)
+                unfinished.setdefault(dims, []).append((scratch._replace(is_output=False), ports[port]))
+                ports[port] = scratch
+        space = dataclasses.replace(space, ports=tuple(ports)) if unfinished else space
+        self.launches.append(Launch(formula, scalars, space, tiling, geometry(space, tiling, programs), row_passes))
+        self.launches += [_finish(dims, sums, self.multiprocessors) for dims, sums in unfinished.items()]
 
 
-def _sum_plan(
-    formula: Formula, scalars: tuple[int, ...], space: Space, tiling: Tiling, tensors: int, multiprocessors: int
-) -> Plan:
-    """Send each sum that one launch cannot complete to a scratch tensor, and add launches that sum those."""
-    programs = program_axis(tiling, len(space.ports))
-    ports = list(space.ports)
-    partials: list[tuple[int, torch.dtype]] = []
-    unfinished: dict[Axis, list[tuple[Port, Port]]] = {}  # sums of one geometry share a launch
-    for port in space.summed:
-        if count := tiling.partial_elements(port):
-            scratch = Port(tensors + len(partials), compute_dtype(ports[port].dtype), is_output=False)
-            partials.append((count, scratch.dtype))
-            tiling, programs, dims = _redirect(tiling, programs, port)
-            unfinished.setdefault(dims, []).append((scratch, ports[port]))
-            ports[port] = scratch._replace(is_output=True)
-    main = _launch("map", formula, scalars, Space(tuple(ports), space.dims, space.steps), tiling, programs)
-    finishes = (_finish(dims, sums, multiprocessors) for dims, sums in unfinished.items())
-    return Plan((main, *finishes), tuple(partials), sum(map(space.bytes, range(len(ports)))))
+def _is_summed_statistic(placed: Placed, work: Work) -> bool:
+    return placed.port.is_statistic and any(
+        size > 1 and not stride for size, stride in zip(work.statistics_shape, placed.strides, strict=True)
+    )
+
+
+def _picking_passes(formula: Formula, work: Work) -> tuple[Pass, ...]:
+    moving = (key for key, (_, strides) in work.inputs.items() if any(strides[dim] for dim in work.reduced))
+    return passes(formula, frozenset(moving))
+
+
+def _over_parts(work: Work, parts: Sequence[Placed], count: int) -> Work:
+    """Work of one pass, with the results of `count` parts of each row in place of its elements."""
+    graph, ((terms, _),) = Graph(), passes(work.formula)
+    loaded = [graph.input(port.tensor, port.dtype) for port, _ in parts]
+    totals: list[Value] = []
+    for nth, (term, part) in enumerate(zip(terms, loaded, strict=True)):
+        if term.kind in REDUCTIONS:
+            totals.append(part.apply(term.kind))
+        else:  # each sum is measured from its own peak
+            totals.append((part * (loaded[nth - 1] - totals[-1]).apply(term.kind)).apply("sum"))
+    shape = (count, *work.statistics_shape)
+    inputs = {key: Placed(port, (0, *strides)) for key, (port, strides) in work.inputs.items()}
+    outputs = tuple(Placed(port, (0, *strides)) for port, strides in work.outputs)
+    work = work._replace(shape=shape, reduced=(-len(shape),), inputs=inputs, outputs=outputs)
+    return work.replacing(graph, {term.step: total for term, total in zip(terms, totals, strict=True)}, parts)
 
 
 def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]], multiprocessors: int) -> Launch:
@@ -142,7 +223,8 @@ def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]], multiprocessors: int)
     identity = graph.finish([[graph.input(place, scratch.dtype)] for place, scratch in enumerate(scratches)])
     each = tuple(Dim(size, tuple(stride for stride in pair for _ in sums)) for size, pair in dims)
     space = Space((*scratches, *outputs), each)
-    return _launch("map", identity, (), space, choose_finish(space, multiprocessors))
+    tiling = choose_finish(space, multiprocessors)
+    return Launch(identity, (), space, tiling, geometry(space, tiling, program_axis(tiling, len(space.ports))))
 
 
 def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, Axis]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..formula.call import Call, Operand
-from .plan import Memory, plan
+from .plan import plan
 from .space import VECTOR_BYTES
+from .work import Memory
 
 Writer = Callable[[tuple[Any, ...]], None]  # takes the operands and then the outputs
 
@@ -33,12 +34,12 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
         for own, spec in zip(memory, call.inputs + call.outputs, strict=True)
     ):
         raise RuntimeError("a tensor's address is not a multiple of its element size")
-    launches, partials, _ = plan(call, memory, compiler.multiprocessors(device))
+    launches, scratch, _, _ = plan(call, memory, compiler.multiprocessors(device))
     steps = [
         (
             compiler.starter(launch, device),
-            _picker([port.tensor for port in launch.space.ports]),
-            _picker(launch.scalars),
+            picker([port.tensor for port in launch.space.ports]),
+            picker(launch.scalars),
         )
         for launch in launches
     ]
@@ -55,18 +56,18 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
     def write(tensors: tuple[Any, ...]) -> None:
         if host_tensors:
             tensors = tuple(t.item() if isinstance(t, Tensor) and t.device != device else t for t in tensors)
-        for size, dtype in partials:
+        for size, dtype in scratch:
             tensors += (torch.empty(size, dtype=dtype, device=device),)
         for start, pointers, scalars in steps:
             start(pointers(tensors), scalars(tensors))
 
-    if len(launches) == 1 and not (host_tensors or partials):  # the usual case, worth its own few lines
+    if len(launches) == 1 and not (host_tensors or scratch):  # the usual case, worth its own few lines
         ((start, pointers, scalars),) = steps
         return lambda tensors: start(pointers(tensors), scalars(tensors))
     return write if launches else write_zeros
 
 
-def _picker(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def picker(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     if len(indices) > 1:
         return operator.itemgetter(*indices)
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))

@@ -4,9 +4,11 @@ import functools
 import hashlib
 import linecache
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from ..formula.graph import Formula, Step
 from ..formula.primitives import PRIMITIVES
@@ -30,15 +32,32 @@ def _constant(step: Step) -> str:
     return _converted(f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True)", step.dtype)
 
 
-def formula_source(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> str:
-    """`ptx` allows NVIDIA's approximate instructions."""
-    lines, loaded = ["def formula(values, scalars):"], 0
-    for index, step in enumerate(formula.steps):
+def triton_dtype(dtype: torch.dtype) -> Any:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def formula_source(
+    formula: Formula, results: Sequence[int], statistics: Sequence[int], scalars: Sequence[int], ptx: bool
+) -> str:
+    """The function of some steps, given the loaded values, the scalars and the reductions that are its `statistics`.
+
+    `ptx` allows NVIDIA's approximate instructions.
+    """
+    needed = set(results)
+    for index in reversed(range(len(formula.steps))):
+        if index in needed and index not in statistics:
+            needed.update(formula.steps[index].args)
+    loaded = [key for key in formula.inputs if key[0] not in scalars]
+    lines = ["def formula(values, scalars, statistics):"]
+    for index in sorted(needed):
+        step = formula.steps[index]
         args = [f"v{arg}" for arg in step.args]
-        if step.op == "input" and step.detail[0] in scalars:
+        if index in statistics:
+            text = f"statistics[{statistics.index(index)}]"
+        elif step.op == "input" and step.detail[0] in scalars:
             text = _converted(f"scalars[{scalars.index(step.detail[0])}]", step.dtype)
         elif step.op == "input":
-            text, loaded = _converted(f"values[{loaded}]", step.dtype), loaded + 1
+            text = _converted(f"values[{loaded.index(step.detail)}]", step.dtype)
         elif step.op == "constant":
             text = _constant(step)
         elif step.op == "cast":
@@ -52,16 +71,21 @@ def formula_source(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> str
         else:
             text = PRIMITIVES[step.op].triton.format(*args, ptx=ptx)
         lines.append(f"    v{index} = {text}")
-    results = "".join(f"v{step}, " for steps in formula.results for step in steps)
-    return "\n".join([*lines, f"    return ({results})", ""])
+    returned = "".join(f"v{step}, " for step in results)
+    return "\n".join([*lines, f"    return ({returned})", ""])
 
 
 @functools.cache
-def formula_function(formula: Formula, scalars: tuple[int, ...], ptx: bool) -> Any:
+def formula_function(
+    formula: Formula, results: tuple[int, ...], statistics: tuple[int, ...], scalars: tuple[int, ...], ptx: bool
+) -> Any:
     """Kept as long as the kernels that are compiled with it."""
-    source = formula_source(formula, scalars, ptx)
-    name = f"<stridewise formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    source = formula_source(formula, results, statistics, scalars, ptx)
+    # Triton tells the functions of one kernel apart by their names.
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    source = source.replace("formula", f"formula_{digest}", 1)
+    name = f"<stridewise formula {digest}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads source
     namespace = dict(vars(arithmetic))
     exec(compile(source, name, "exec"), namespace)
-    return device_function(namespace["formula"])
+    return device_function(namespace[f"formula_{digest}"])

@@ -18,11 +18,13 @@ _VERY_LONG = 400
 class Port(NamedTuple):
     """One window of one tensor, as a kernel reads or writes it."""
 
-    tensor: int  # among a plan's operands, then its outputs, then its partial sums
+    tensor: int  # among a plan's operands, then its outputs, then its scratch tensors
     dtype: torch.dtype
     is_output: bool
     alignment: int = VECTOR_BYTES  # of the tensor's address, in bytes
     start: int = 0  # of the window, in elements
+    is_statistic: bool = False  # an output with one element for each row of a reduction
+    is_index: bool = False  # an input without memory, whose values are its own offsets
 
     @property
     def aligned_elements(self) -> int:
@@ -70,26 +72,45 @@ class Space:
     ports: tuple[Port, ...]  # inputs first
     dims: Axis
     steps: int = 0  # of the formula
+    reduced: Axis = ()  # those of `dims` that make up a row of its reductions
 
     @classmethod
-    def of(cls, shape: Shape, ports: Sequence[Port], strides: Sequence[Shape], steps: int = 0) -> "Space":
+    def of(
+        cls, shape: Shape, ports: Sequence[Port], strides: Sequence[Shape], steps: int = 0, reduced: Sequence[int] = ()
+    ) -> "Space":
         def importance(port: int) -> tuple[int, bool]:
-            return math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride), ports[port].is_output
+            count = math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride)
+            return 0 if ports[port].is_index else count, ports[port].is_output
 
         deciding = sorted(range(len(ports)), key=importance, reverse=True)
-        order = dimension_order(shape, [strides[port] for port in deciding])
-        return cls(tuple(ports), merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in order]), steps)
+        order = [dim for dim in dimension_order(shape, [strides[port] for port in deciding]) if shape[dim] > 1]
+        dims: Axis = ()
+        row: Axis = ()
+        for in_row, run in itertools.groupby(order, lambda dim: dim - len(shape) in reduced):
+            found = merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in run])
+            dims, row = dims + found, row + found * in_row
+        return cls(tuple(ports), dims, steps, row)
 
     @cached_property
     def large(self) -> list[int]:
         """The ports that make up most of the traffic."""
-        counts = [elements(self.dims, port) for port in range(len(self.ports))]
-        return [port for port, count in enumerate(counts) if 2 * count >= max(counts)]
+        counts = [0 if own.is_index else elements(self.dims, port) for port, own in enumerate(self.ports)]
+        most = max(counts)
+        return [
+            p
+            for p, count in enumerate(counts)
+            if count == most or (2 * count >= most and not self.ports[p].is_statistic)
+        ]
 
     @cached_property
     def summed(self) -> list[int]:
-        outputs = (index for index, port in enumerate(self.ports) if port.is_output)
+        outputs = (index for index, port in enumerate(self.ports) if port.is_output and not port.is_statistic)
         return [port for port in outputs if not all(dim.strides[port] for dim in self.dims)]
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Of the narrowest large tensor."""
+        return min(self.ports[port].dtype.itemsize for port in self.large)
 
     @cached_property
     def lanes(self) -> int:
@@ -99,4 +120,4 @@ class Space:
         return 1 if self.steps > _VERY_LONG else min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
 
     def bytes(self, port: int) -> int:
-        return elements(self.dims, port) * self.ports[port].dtype.itemsize
+        return 0 if self.ports[port].is_index else elements(self.dims, port) * self.ports[port].dtype.itemsize

@@ -25,17 +25,32 @@ class Tiling(NamedTuple):
     row_tile: int
     column_tile: int
     warps: int
-    span: int  # rows a program
+    parts: int = 0  # programs that divide the tiles of rows among them; 0 for one program a tile
     # Where the last vector or folded row is partly filled: the true count of rows times columns.
     limit: int | None = None
     # Where rows lie along memory but start anywhere: the port whose first and last few elements are taken apart.
     peeled: int | None = None
     # The innermost dimension of the columns, if outputs may keep it and sum over the others; else 1.
     depth: int = 1
+    reduces: tuple[int, ...] = ()  # the sides of the tile that a formula's reductions span: 0 for rows, 1 for columns
+    walks: bool = False  # whether a row of those reductions spans several tiles
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(length(self.rows), self.row_tile)
 
     @property
     def chunks(self) -> int:
-        return ceil_div(length(self.rows), self.span)
+        return self.parts or self.steps
+
+    @property
+    def loops(self) -> bool:
+        return self.steps > self.chunks
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether several programs each reduce a part of one row."""
+        return self.walks and self.chunks > 1
 
     @property
     def column_tiles(self) -> int:
@@ -47,9 +62,10 @@ class Tiling(NamedTuple):
 
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
-        walked = (own for port, own in enumerate(space.ports) if not own.is_output and not is_constant(self.rows, port))
-        tile_bytes = self.row_tile * self.column_tile * sum(own.dtype.itemsize for own in walked)
-        if self.span <= self.row_tile or not tile_bytes:
+        loaded = [p for p, own in enumerate(space.ports) if not (own.is_output or own.is_index)]
+        walked = [p for p in loaded if not (is_constant(self.rows, p) or is_constant(self.columns, p))]
+        tile_bytes = self.row_tile * self.column_tile * sum(space.ports[p].dtype.itemsize for p in walked)
+        if not self.loops or not tile_bytes:
             return 1
         return min(TABLE[self.kind].stages, 1 + _PREFETCH_BYTES // tile_bytes)
 
@@ -104,7 +120,7 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
     tuning = TABLE[kind]
     area = tuning.warps * WARP * _vectors(kind, space) * space.lanes
     if not rows:
-        return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, 1, limit)
+        return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
     rows_inner = space.dims[0] == rows[0]
     inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
     if length(space.dims) <= _TINY:
@@ -114,7 +130,7 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
         outer_tile = min(next_power_of_2(outer), area // inner_tile)
         inner_tile = min(next_power_of_2(inner), area // outer_tile)
     row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
-    return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, row_tile, limit)
+    return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
 
 
 def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
@@ -129,16 +145,16 @@ def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> T
     return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
 
 
-def peeled(space: Space) -> Tiling | None:
+def peeled(kind: str, space: Space) -> Tiling | None:
     """Each program walks one run of the innermost dimension, from its first aligned element."""
     rows, batch = space.dims[:1], space.dims[1:]
     lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
     if rows[0].strides[lead] != 1 or rows[0].size < WARP * space.lanes // 2:
         return None
-    tiling = tiled("sum_along", space, batch, rows, ())
+    tiling = tiled(kind, space, batch, rows, ())
     tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
-    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * _vectors("sum_along", space))))
-    return tiling._replace(row_tile=tile, column_tile=1, span=tile, warps=warps, peeled=lead)
+    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * _vectors(kind, space))))
+    return tiling._replace(row_tile=tile, column_tile=1, warps=warps, peeled=lead)
 
 
 def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
@@ -150,7 +166,7 @@ def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | N
     columns = (Dim(depth, strides), *columns)
     batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
     tile = min(area, next_power_of_2(length(columns)))
-    return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, 1, depth=depth)
+    return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
 
 
 def _vectors(kind: str, space: Space) -> int:

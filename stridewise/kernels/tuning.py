@@ -13,6 +13,7 @@ class Tuning(NamedTuple):
     run_bytes: int  # the longest side of a tile along memory
     waves: int  # programs a multiprocessor, where a sum is split among programs
     stages: int = 1  # tiles of a sum that are loading or in use at once: 1 is no prefetching
+    thread_bytes: int = 128  # of values that wait for their row's statistics, above which a row gets more warps
 
 
 _fitted = json.loads(TABLE_FILE.read_text())

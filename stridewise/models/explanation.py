@@ -14,8 +14,9 @@ from ..backends import requested_backend, resolve
 from ..formula.call import Call
 from ..fusion.observer import Observation, observer
 from ..fusion.operands import tensors_in
-from ..kernels.plan import H100_MULTIPROCESSORS, Launch, Memory, Plan, plan
+from ..kernels.plan import H100_MULTIPROCESSORS, Launch, Plan, plan
 from ..kernels.runner import memory_of
+from ..kernels.work import Memory
 
 
 class PlannedCall(NamedTuple):
@@ -23,8 +24,8 @@ class PlannedCall(NamedTuple):
     backend: str
     reason: str
     shape: tuple[int, ...]
-    forward: tuple[Plan, ...] = ()
-    backward: tuple[Plan, ...] = ()
+    forward: Plan | None = None  # None for PyTorch's own work
+    backward: Plan | None = None
     split: str | None = None  # why it is a call of its own
 
 
@@ -36,11 +37,11 @@ class Explanation:
 
     @property
     def forward_bytes(self) -> int:
-        return sum(plan.bytes for call in self._calls for plan in call.forward)
+        return sum(call.forward.bytes for call in self._calls if call.forward)
 
     @property
     def backward_bytes(self) -> int:
-        return sum(plan.bytes for call in self._calls for plan in call.backward)
+        return sum(call.backward.bytes for call in self._calls if call.backward)
 
     def __repr__(self) -> str:
         return "\n".join(map(_describe, self._calls)) or "no stridewise kernel is called"
@@ -72,7 +73,9 @@ def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     def observe(seen: Observation) -> None:
         name, operands, call, reason, in_place = seen
         if call is None:
-            calls.append(PlannedCall(name, "eager", reason or "", tuple(tensors_in(operands)[0].shape)))
+            calls.append(
+                PlannedCall(name, "eager", reason or "", next((tuple(x.shape) for x in tensors_in(operands)), ()))
+            )
             return
         wanted = tuple(
             isinstance(x, Tensor) and x.is_floating_point() and (everything or x.requires_grad) for x in operands
@@ -104,33 +107,30 @@ class _FakeCaptured(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _plans(
-    call: Call, in_place: Call | None, operands: Sequence[Any], wanted: tuple[bool, ...]
-) -> tuple[tuple[Plan, ...], tuple[Plan, ...]]:
+def _plans(call: Call, in_place: Call | None, operands: Sequence[Any], wanted: tuple[bool, ...]) -> tuple[Plan, Plan]:
     on_gpu = call.device.type == "cuda" and torch.cuda.is_available()
     processors = torch.cuda.get_device_properties(call.device).multi_processor_count if on_gpu else H100_MULTIPROCESSORS
     offsets = [int(x.storage_offset()) * x.element_size() if isinstance(x, Tensor) else 0 for x in operands]
     inputs = [memory_of(x, call.device, offset) for x, offset in zip(operands, offsets, strict=True)]
     outputs = [Memory(spec.strides) for spec in call.outputs]
     forward = plan(in_place or call, [*inputs, *(inputs[:1] if in_place else outputs)], processors)
-    pool, backward = [*inputs, *outputs, *outputs], []
-    for stage, places in gradients(
-        call, wanted, tuple(spec.dtype.is_floating_point for spec in call.outputs), True
-    ).calls:
-        results = [Memory(spec.strides) for spec in stage.outputs]
-        backward.append(plan(stage, [*(pool[place] for place in places), *results], processors))
-        pool += results
-    return (forward,), tuple(backward)
+    shown = len(call.outputs) - call.hidden
+    seeded = tuple(spec.dtype.is_floating_point and index < shown for index, spec in enumerate(call.outputs))
+    pool, (backward, places, _) = [*inputs, *outputs, *outputs], gradients(call, wanted, seeded)
+    if backward is None:
+        return forward, Plan()
+    results = [Memory(spec.strides) for spec in backward.outputs]
+    return forward, plan(backward, [*(pool[place] for place in places), *results], processors)
 
 
 def _describe(call: PlannedCall) -> str:
     note = "; on a GPU it would run these kernels" if call.backend == "eager" and call.forward else ""
     lines = [f"{call.name} of shape {call.shape}", f"  backend: {call.backend}, because {call.reason}{note}"]
     lines += [f"  split off, because {call.split}"] if call.split else []
-    for direction, plans in (("forward", call.forward), ("backward", call.backward)) if call.forward else ():
-        launches = [launch for plan in plans for launch in plan.launches]
-        lines.append(f"  {direction}: {sum(plan.bytes for plan in plans):,} bytes{'' if launches else ', no kernel'}")
-        lines += map(_describe_launch, launches)
+    for direction, planned in (("forward", call.forward), ("backward", call.backward)):
+        if planned:
+            lines.append(f"  {direction}: {planned.bytes:,} bytes{'' if planned.launches else ', no kernel'}")
+            lines += map(_describe_launch, planned.launches)
     return "\n".join(lines)
 
 

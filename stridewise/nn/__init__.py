@@ -2,5 +2,6 @@
 
 from .cells import GRUCell, LSTMCell
 from .layers import Linear, SliceActivation
+from .norms import LayerNorm, RMSNorm
 
-__all__ = ["GRUCell", "LSTMCell", "Linear", "SliceActivation"]
+__all__ = ["GRUCell", "LSTMCell", "LayerNorm", "Linear", "RMSNorm", "SliceActivation"]

@@ -1,18 +1,16 @@
-"""Softmax, with attention's scale and mask in the same pass."""
+"""Softmax, with attention's scale and mask in the same pass, and its logarithm."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..formula.call import Call, Spec, common_device
 from ..formula.dtypes import compute_dtype, kind_of, promote
-from ..formula.graph import Graph
-from ..formula.shapes import dense_strides
-from ..fusion.builtin import Builtin, run
+from ..fusion.builtin import Builtin, builtin, is_being_recorded, run
 from ..fusion.checks import check_broadcasts_to, check_tensors, dim_from_end
 from ..fusion.operands import autocasts
+
+_LOG_SOFTMAX = Builtin("log_softmax", torch.log_softmax, promoted=0)
 
 
 def softmax(
@@ -37,40 +35,38 @@ def softmax(
         check_broadcasts_to("mask", mask.shape, input.shape)
         if not mask.is_floating_point():
             raise TypeError(f"softmax(): the mask is added to the input, so it must be floating, not {mask.dtype}")
-    if dtype is not None and not isinstance(dtype, torch.dtype):
-        dtype = torch.empty(0, dtype=dtype, device="meta").dtype  # PyTorch takes `float` too
     if dtype is None:
         dtype = input.dtype if mask is None else promote([kind_of(input), kind_of(mask)])
         if input.is_floating_point() and autocasts(input):
             dtype = compute_dtype(dtype)
-    elif compute_dtype(dtype) != dtype or input.dtype == torch.float64:
-        input = input.to(dtype)  # PyTorch narrows first; widening needs no pass of its own
-    if not dtype.is_floating_point:
+    if not (dtype := _as_dtype(dtype)).is_floating_point:
         raise NotImplementedError(f"softmax is not implemented for {dtype}")
-    operands = (input if input.dim() else input[None], *(x for x in (scale, mask) if x is not None))
-    (output,) = run(_SOFTMAX, operands, (dim, dtype))
-    return output if input.dim() else output[0]
+    return run(_softmax, (input, *(x for x in (scale, mask) if x is not None)), (dim, dtype, mask is not None))[0]
 
 
-def _logits(values: Sequence[Any], operands: Sequence[Any]) -> Any:
-    logits = values[0]
-    for value, operand in zip(values[1:], operands[1:], strict=True):
-        logits = logits + value if isinstance(operand, Tensor) else logits * value
-    return logits
+@builtin("softmax", promoted=0)
+def _softmax(input: Tensor, *arguments: Any) -> Tensor:
+    *others, dim, dtype, has_mask = arguments
+    logits = input if input.dtype == dtype else input.to(dtype)
+    if not is_being_recorded((input, *others)):  # where PyTorch would round each step
+        logits = logits.to(compute_dtype(dtype))
+    if len(others) > has_mask:
+        logits = logits * others[0]
+    if has_mask:
+        logits = logits + (others[-1] if others[-1].dtype == logits.dtype else others[-1].to(compute_dtype(dtype)))
+    return logits.softmax(dim).to(dtype)  # type: ignore[no-any-return]
 
 
-def _call(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> Call:
-    graph, inputs = Graph(), tuple(map(Spec.of, operands))
-    values = [graph.input(place, spec.dtype).to(compute_dtype(dtype)) for place, spec in enumerate(inputs)]
-    formula, shape = graph.finish([[_logits(values, operands)]]), inputs[0].shape
-    output = Spec(shape, dense_strides(shape), dtype)
-    return Call(formula, shape, inputs, (output,), common_device(operands), dim, "softmax")
+def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.log_softmax`.
+
+    >>> sw.log_softmax(torch.tensor([1e8, 1e8]))
+    tensor([-0.6931, -0.6931])
+    """
+    check_tensors("log_softmax", input=input)
+    return run(_LOG_SOFTMAX, (input,), (dim_from_end(dim, max(input.dim(), 1)), dtype and _as_dtype(dtype)))[0]
 
 
-def _softmax(*arguments: Any) -> Tensor:
-    *operands, dim, dtype = arguments
-    values = [x.to(compute_dtype(dtype)) if isinstance(x, Tensor) else x for x in operands]
-    return _logits(values, operands).softmax(dim).to(dtype)  # type: ignore[no-any-return]
-
-
-_SOFTMAX = Builtin("softmax", _softmax, promoted=0, call=_call)
+def _as_dtype(dtype: Any) -> torch.dtype:
+    """PyTorch takes `float` too."""
+    return dtype if isinstance(dtype, torch.dtype) else torch.empty(0, dtype=dtype, device="meta").dtype

@@ -1,0 +1,66 @@
+"""Steps that reduce a row: the elements of a call that differ only along its reduced dimensions.
+
+A value either varies along the row, or is a *statistic*: one number for the whole row. A reduction takes one argument
+for each piece of the row, and gives a statistic.
+"""
+
+from collections.abc import Callable, Container
+
+import torch
+
+from .graph import Formula, Graph, Value
+
+# The primitive that joins the pieces of each. "peak" is a maximum that is finite and has no gradient.
+REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum", "peak": "maximum"}
+# These take the value of one argument. The other is there only for the derivative.
+_TAKEN_FROM = {"attach": 0, "softmax": 1, "log_softmax": 1}
+
+Reduce = Callable[[str, Value], Value]  # the reduction of that name, for each element of its row
+
+
+def varying(formula: Formula, inputs: Container[tuple[int, int]]) -> list[bool]:
+    """Whether each step varies along the row, given the inputs that do."""
+    varies: list[bool] = []
+    for op, args, _, detail in formula.steps:
+        inherited = op not in REDUCTIONS and any(varies[arg] for arg in args)
+        varies.append(inherited or op == "index" or (op == "input" and detail in inputs))
+    return varies
+
+
+def for_evaluation(formula: Formula) -> Formula:
+    """Without the steps that only its derivative needs."""
+    if not any(step.op in _TAKEN_FROM for step in formula.steps):
+        return formula
+    graph = Graph()
+    values: list[Value] = []
+    for step in formula.steps:
+        args = [values[arg] for arg in step.args]
+        values.append(args[_TAKEN_FROM[step.op]] if step.op in _TAKEN_FROM else graph.restated(step, args))
+    return graph.finish([[values[step] for step in steps] for steps in formula.results])
+
+
+def finite(x: Value) -> Value:
+    largest = torch.finfo(x.dtype).max
+    return x.apply("clamp", -largest, largest)
+
+
+def exponentials(x: Value, exp: str, reduce: Reduce) -> tuple[Value, Value, Value]:
+    """A row's peak, the exponentials of its distances from that, and their sum."""
+    peak = reduce("peak", x)
+    weights = (x - peak).apply(exp)
+    return peak, weights, reduce("sum", weights)
+
+
+def normalizer(total: Value) -> Value:
+    """The sum of the exponentials, but NaN for a row that holds infinity, as in PyTorch."""
+    return (total < torch.inf).where(total, torch.nan)
+
+
+def softmax(x: Value, exp: str, reduce: Reduce) -> Value:
+    _, weights, total = exponentials(x, exp, reduce)
+    return weights * (1 / normalizer(total))
+
+
+def log_softmax(x: Value, exp: str, reduce: Reduce) -> Value:
+    peak, _, total = exponentials(x, exp, reduce)
+    return (x - peak) - normalizer(total).apply("log")

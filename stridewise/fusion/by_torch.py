@@ -1,0 +1,80 @@
+"""Operations with reductions leave empty tensors and odd arguments to PyTorch, which also words their errors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals as internals
+from ..formula.call import common_device
+from ..formula.dtypes import HALVES, SUPPORTED
+from ..formula.graph import Step
+from .elementwise import cast
+from .refusal import BadArguments, Unknown
+from .tensor_graph import Computed, Meta, Traced
+
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class _Declined(Exception):
+    pass
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise _Declined
+
+
+def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`define` builds the call of `func`. `autocast_as` names the ATen operator whose autocast it follows."""
+    kwargs = {_NUMPYS_NAMES.get(name, name): x for name, x in kwargs.items() if x is not None}
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Traced)]
+    device = common_device([x.meta for x in tensors])
+    has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
+    if device.type in tensors[0].graph.autocast and not has_dtype and internals.has_autocast(autocast_as, device.type):
+        args, kwargs = tuple(map(_widened, args)), {name: _widened(x) for name, x in kwargs.items()}
+    try:
+        require(not any(0 in x.meta.shape for x in tensors))
+        return define(*args, **kwargs)
+    except _Declined:
+        pass
+    return _left_to_torch(func, [*args, *kwargs.values()], tuple(kwargs), device)
+
+
+def _widened(x: Any) -> Any:
+    return cast(x, torch.float32) if isinstance(x, Traced) and x.meta.dtype in HALVES else x
+
+
+def _left_to_torch(func: Any, values: Sequence[Any], keywords: tuple[str, ...], device: torch.device) -> Any:
+    if "out" in keywords:
+        raise Unknown("`out=`")
+    tensors = [x for x in values if isinstance(x, Traced)]
+    call = functools.partial(_call, func, [Traced if isinstance(x, Traced) else x for x in values], keywords)
+    try:  # on the CPU, since the errors for tensors without data are worded differently
+        probed = call(None, *(torch.zeros((), dtype=x.meta.dtype, device="cpu").expand(x.meta.shape) for x in tensors))
+    except TypeError as error:
+        raise BadArguments(*error.args) from None
+
+    def traced(y: Tensor, pick: int | None) -> Traced:
+        if y.dtype not in SUPPORTED:
+            raise Unknown(f"a result of dtype {y.dtype}")
+        meta, graph = Meta(tuple(y.shape), y.stride(), y.dtype, device), tensors[0].graph
+        operands, why = tuple(x.whole() for x in tensors), "has an empty tensor or arguments that no kernel takes"
+        return Traced(
+            graph,
+            meta,
+            graph.add(Step("torch", (), y.dtype, Computed(functools.partial(call, pick), operands, meta, why))),
+        )
+
+    if isinstance(probed, Tensor):
+        return traced(probed, None)
+    return type(probed)([traced(y, pick) for pick, y in enumerate(probed)])
+
+
+def _call(func: Any, values: Sequence[Any], keywords: tuple[str, ...], pick: int | None, *tensors: Tensor) -> Any:
+    given, positional = iter(tensors), len(values) - len(keywords)
+    values = [next(given) if x is Traced else x for x in values]
+    result = func(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+    return result if pick is None else result[pick]

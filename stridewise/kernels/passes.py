@@ -1,0 +1,60 @@
+"""Group a formula's reductions into passes over a row. Each pass may use the statistics of those before it."""
+
+from typing import NamedTuple
+
+from ..formula.graph import Formula
+from ..formula.reductions import REDUCTIONS, varying
+from .work import INDEX
+
+
+class Term(NamedTuple):
+    step: int  # the reduction
+    kind: str  # its name; or "exp" or "half_exp", for a sum of those of the distances from the preceding peak
+    reads: int  # the step that gives each element's value
+
+
+class Pass(NamedTuple):
+    terms: tuple[Term, ...]
+    position: int | None = None  # the step that says which element to read, if its sums are 0 at all others
+
+
+def passes(formula: Formula, moving: frozenset[tuple[int, int]] | None = None) -> tuple[Pass, ...]:
+    """Given the inputs that move along the row, a sum that picks one element gets a pass that reads only that."""
+    steps, varies = formula.steps, varying(formula, moving or ())
+    levels: list[int] = []  # how many passes must come before each step is known
+    groups: dict[tuple[int, int], list[Term]] = {}  # by level and position
+    for index, (op, args, _, _) in enumerate(steps):
+        level = max([levels[arg] for arg in args], default=0)
+        if op in REDUCTIONS:
+            peak = _peak_of(formula, index)
+            terms = groups[level, -1] if peak else []
+            if peak and (after := terms.index(peak) + 1) and not any(x.kind.endswith("exp") for x in terms[after:][:1]):
+                terms.insert(after, Term(index, steps[args[0]].op, peak.reads))
+            else:
+                level, position = level + 1, _position(formula, index, varies) if moving else -1
+                groups.setdefault((level, position), []).append(Term(index, op, args[0]))
+        levels.append(level)
+    return tuple(Pass(tuple(terms), None if at < 0 else at) for (_, at), terms in sorted(groups.items()))
+
+
+def _peak_of(formula: Formula, index: int) -> Term | None:
+    """For `sum(exp(x - peak(x)))`, which one pass can find together with the peak."""
+    steps = formula.steps
+    weights = steps[steps[index].args[0]]
+    if steps[index].op == "sum" and weights.op in ("exp", "half_exp") and steps[weights.args[0]].op == "sub":
+        x, peak = steps[weights.args[0]].args
+        if steps[peak][:2] == ("peak", (x,)):
+            return Term(peak, "peak", x)
+    return None
+
+
+def _position(formula: Formula, index: int, varies: list[bool]) -> int:
+    """For `sum(where(index == position, x, 0))`, where the position is a statistic. Otherwise -1."""
+    steps = formula.steps
+    choice = steps[steps[index].args[0]]
+    if steps[index].op == "sum" and choice.op == "where":
+        test, _, otherwise = (steps[arg] for arg in choice.args)
+        is_zero = otherwise.op == "constant" and otherwise.number == 0
+        if is_zero and test.op == "eq" and steps[test.args[0]].detail == INDEX and not varies[test.args[1]]:
+            return test.args[1]
+    return -1

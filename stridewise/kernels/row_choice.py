@@ -1,0 +1,123 @@
+"""Choose a tiling for a space with reductions.
+
+A row that fits is *held* in registers, as the columns of a tile. A longer one is *walked*, once for each pass and once
+more for the results. One of several dimensions, such as a group of channels, may span both sides of the tile.
+"""
+
+from collections.abc import Iterator
+
+from .choice import is_worth_its_partial_sums, summed_by, without
+from .space import Axis, Space, length
+from .tiling import WARP, Tiling, next_power_of_2, peeled
+from .tuning import TABLE
+
+_REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
+_MAX_WARPS = 16
+_LARGEST_TILE = 1 << 15
+_READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
+_MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
+_MIN_PEELED = 2048
+_MIN_ROWS = 4  # behind each partial sum
+_SHARED_STEPS = 16  # tiles, above which a row is worth the extra launches that sharing it takes
+
+
+def choose_rows(space: Space, reads: int, multiprocessors: int) -> Tiling | None:
+    """`reads` is how often a walked row is read. None if no tile gives both the statistics and the summed outputs."""
+    kept = without(space.dims, space.reduced)
+    if not reads:  # it only picks an element of each row
+        return Tiling("walked", (), space.reduced, kept, 1, 4 * WARP, 4, parts=1, reduces=(0,), walks=True)
+    for tiling in _candidates(space, kept, reads, multiprocessors):
+        if is_worth_its_partial_sums(space, tiling):
+            return _shared(tiling, multiprocessors // min(reads, 2), multiprocessors)
+    return None
+
+
+def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> Iterator[Tiling]:
+    row = space.reduced
+    # Rows that do not lie along memory come many to a tile, so that its accesses do.
+    run = (
+        1
+        if space.dims[0] is row[0]
+        else min(next_power_of_2(kept[0].size), TABLE["walked"].run_bytes // space.itemsize)
+    )
+    if run == 1 and len(row) > 1 and _MIN_SIDE <= row[0].size <= _LARGEST_TILE // 4 and length(row) >= _MIN_BOTH_SIDES:
+        yield _on_both_sides(space, kept, reads)
+    held, walked = _held(space, kept, run, multiprocessors), _walked(space, kept, run, reads)
+    is_better_walked = _is_wide(space, walked) and not _is_wide(space, held) and not space.summed
+    if run * held.column_tile <= _capacity(space, held, reads) and not is_better_walked:
+        yield held
+    yield walked
+
+
+def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
+    kind = "held_summed" if space.summed else "held"
+    rows, columns = summed_by(kept, tuple(space.summed)) or kept, max(4, next_power_of_2(length(space.reduced)))
+    # A row that is spread over several warps costs barriers, so it gets as few as its registers allow.
+    is_spread = not space.summed and (run > 1 or columns > WARP * space.lanes)
+    warps = _warps(space, run * columns // min(run, 2), 1 if is_spread else TABLE[kind].warps)
+    tile = max(run, _area(kind, space) // columns)
+    tiling = Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
+    if not space.summed:
+        return tiling
+    # Each program sums over many tiles. There are never more than run at once, or the last would take as long again.
+    parts = min(TABLE[kind].waves * multiprocessors // length(tiling.batch), tiling.steps, length(rows) // _MIN_ROWS)
+    return tiling._replace(parts=max(1, parts))
+
+
+def _walked(space: Space, kept: Axis, run: int, reads: int) -> Tiling:
+    row, kind = space.reduced, _walking(reads)
+    tiling = Tiling(kind, (), row, kept, _area(kind, space) // run, run, TABLE[kind].warps, 1, reduces=(0,), walks=True)
+    may_peel = run == 1 and len(row) == 1 and row[0].size >= _MIN_PEELED and not _is_wide(space, tiling)
+    if may_peel and (unaligned := peeled(kind, space)):
+        return tiling._replace(batch=kept, columns=(), peeled=unaligned.peeled)
+    return tiling
+
+
+def _on_both_sides(space: Space, kept: Axis, reads: int) -> Tiling:
+    row = space.reduced
+    rows, columns = next_power_of_2(length(row[1:])), next_power_of_2(row[0].size)
+    tiling = Tiling("held", kept, row[1:], row[:1], rows, columns, 1, parts=1, reduces=(0, 1))
+    if rows * columns > _capacity(space, tiling, reads):
+        tiling = tiling._replace(
+            kind=(kind := _walking(reads)), row_tile=max(1, _area(kind, space) // columns), walks=True
+        )
+    return tiling._replace(warps=_warps(space, tiling.row_tile * columns, TABLE[tiling.kind].warps))
+
+
+def _walking(reads: int) -> str:
+    """A row that is read again gets a large program, so that few rows compete for the cache."""
+    return "walked" if reads == 1 else "rewalked"
+
+
+def _shared(tiling: Tiling, enough: int, multiprocessors: int) -> Tiling:
+    """Divide each of a few long rows among several programs."""
+    if not tiling.walks or tiling.programs >= enough or tiling.steps <= _SHARED_STEPS:
+        return tiling
+    return tiling._replace(parts=min(tiling.steps // 2, TABLE["walked"].waves * multiprocessors // tiling.programs))
+
+
+def _area(kind: str, space: Space) -> int:
+    inputs = sum(not space.ports[port].is_output for port in space.large) if kind.endswith("walked") else 1
+    return TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // next_power_of_2(inputs))
+
+
+def _waiting_bytes(space: Space, ports: range | list[int]) -> int:
+    """For each element of a tile, the registers that these inputs and all totals take."""
+    inputs = [port for port in ports if not (space.ports[port].is_output or space.ports[port].is_index)]
+    count = sum(space.reduced[0].strides[port] != 0 for port in inputs + space.summed)
+    return max(1, count) * max(4, *(space.ports[port].dtype.itemsize for port in space.large))
+
+
+def _capacity(space: Space, tiling: Tiling, reads: int) -> int:
+    """The elements that a program can hold. Narrow accesses take half of its registers for their addresses."""
+    elements = min(_REGISTER_BYTES // _waiting_bytes(space, range(len(space.ports))), _LARGEST_TILE)
+    return min(elements // (1 if _is_wide(space, tiling) else 2), _READ_ONCE_TILE if reads == 1 else elements)
+
+
+def _warps(space: Space, area: int, fewest: int) -> int:
+    wanted = next_power_of_2(area * _waiting_bytes(space, space.large) // (WARP * TABLE["held"].thread_bytes))
+    return min(_MAX_WARPS, max(fewest, wanted))
+
+
+def _is_wide(space: Space, tiling: Tiling) -> bool:
+    return all(tiling.access_width(space, port) == space.lanes for port in space.large)

@@ -1,0 +1,117 @@
+"""A call with its tensors laid out in memory: what the planner divides into launches."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..formula.call import Call
+from ..formula.graph import Formula, Graph, Value, subset
+from ..formula.reductions import REDUCTIONS, finite, for_evaluation
+from ..formula.shapes import Shape, dense_strides
+from .space import VECTOR_BYTES, Port
+
+INDEX = (-1, 0)  # the input that holds each element's position in its row
+
+
+class Memory(NamedTuple):
+    """Where a tensor's elements lie."""
+
+    strides: Shape
+    alignment: int = VECTOR_BYTES
+
+
+class Placed(NamedTuple):
+    port: Port
+    strides: Shape  # over the work's shape
+
+
+class Work(NamedTuple):
+    formula: Formula  # with one step for each result, and one argument for each reduction
+    shape: Shape
+    reduced: tuple[int, ...]
+    inputs: Mapping[tuple[int, int], Placed]  # those that it lacks are passed by value
+    outputs: tuple[Placed, ...]
+
+    @classmethod
+    def of(cls, call: Call, memory: Sequence[Memory | None]) -> "Work":
+        specs, count = call.inputs + call.outputs, len(call.inputs)
+
+        def placed(tensor: int, nth: int, own: Memory) -> Placed:
+            window, is_output = specs[tensor].window(nth, call.shape), tensor >= count
+            is_statistic = is_output and bool(call.reduced) and (tensor - count, nth) not in call.varying.outputs
+            port = Port(tensor, specs[tensor].dtype, is_output, own.alignment, window.offset(own.strides), is_statistic)
+            return Placed(port, window.strides(own.strides))
+
+        ports = {
+            (tensor, nth): placed(tensor, nth, own)
+            for tensor, own in enumerate(memory)
+            if own
+            for nth in specs[tensor].window_numbers
+        }
+        outputs = tuple(ports.pop(key) for key in list(ports) if key[0] >= count)
+        formula = _simplified(call.formula, bool(call.reduced))
+        for step in formula.steps:
+            if step.op == "input" and step.detail == INDEX:
+                row = tuple(size // kept for size, kept in zip(call.shape, call.statistics_shape, strict=True))
+                ports[INDEX] = Placed(Port(count, step.dtype, False, is_index=True), moving_strides(row))
+        return cls(formula, call.shape, call.reduced, ports, outputs)
+
+    @property
+    def scalars(self) -> tuple[int, ...]:
+        return tuple(key[0] for key in self.formula.inputs if key not in self.inputs)
+
+    @property
+    def placed(self) -> list[Placed]:
+        """Its ports, in the kernel's order."""
+        return [self.inputs[key] for key in self.formula.inputs if key in self.inputs] + list(self.outputs)
+
+    @property
+    def statistics_shape(self) -> Shape:
+        return tuple(1 if dim in self.reduced else size for dim, size in enumerate(self.shape, -len(self.shape)))
+
+    def only(self, outputs: Sequence[int]) -> "Work":
+        if list(outputs) == list(range(len(self.outputs))):
+            return self
+        return self.storing([self.formula.results[y][0] for y in outputs], [self.outputs[y] for y in outputs])
+
+    def storing(self, steps: Sequence[int], outputs: Sequence[Placed]) -> "Work":
+        """The work that gives these steps of its formula."""
+        formula = self.formula._replace(results=tuple((step,) for step in steps))
+        return self._replace(formula=subset(formula, range(len(steps))), outputs=tuple(outputs))
+
+    def reading(self, stored: Mapping[int, Placed]) -> "Work":
+        """The work that loads these steps of its formula."""
+        graph = Graph()
+        loaded = {index: graph.input(port.tensor, port.dtype) for index, (port, _) in stored.items()}
+        return self.replacing(graph, loaded, list(stored.values()))
+
+    def replacing(self, graph: Graph, replacements: Mapping[int, Value], scratch: Sequence[Placed]) -> "Work":
+        """With values of a new graph, which may read these scratch tensors, in place of some steps."""
+        values: list[Value] = []
+        for index, step in enumerate(self.formula.steps):
+            values.append(replacements.get(index) or graph.restated(step, [values[arg] for arg in step.args]))
+        formula = graph.finish([[values[step]] for (step,) in self.formula.results])
+        read = {(port.tensor, 0): Placed(Port(port.tensor, port.dtype, False), strides) for port, strides in scratch}
+        return self._replace(formula=formula, inputs={**self.inputs, **read})
+
+
+def moving_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Those of a dense tensor, broadcast along its dimensions of size 1."""
+    return tuple(stride * (size > 1) for size, stride in zip(shape, dense_strides(shape, order), strict=True))
+
+
+def _simplified(formula: Formula, has_rows: bool) -> Formula:
+    formula = for_evaluation(formula)
+    results = tuple((step,) for steps in formula.results for step in steps)
+    if not any(step.op in (*REDUCTIONS, "index") for step in formula.steps):
+        return formula._replace(results=results)
+    graph = Graph()
+    values: list[Value] = []
+    for step in formula.steps:
+        args = [values[arg] for arg in step.args]
+        if step.op in REDUCTIONS:
+            value = functools.reduce(functools.partial(graph.apply, REDUCTIONS[step.op]), args)
+            values.append(value.apply(step.op) if has_rows else finite(value) if step.op == "peak" else value)
+        else:
+            values.append(graph.input(INDEX[0], step.dtype) if step.op == "index" else graph.restated(step, args))
+    return graph.finish([[values[step]] for (step,) in results])
