@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -100,7 +101,7 @@ def small_gpu(monkeypatch, launches):
     """On which rows of a few thousand elements are walked and shared as long ones are on a large GPU."""
     monkeypatch.setattr(compiler, "multiprocessors", lambda device: 8)
     monkeypatch.setattr(row_choice, "_REGISTER_BYTES", 1 << 14)
-    monkeypatch.setattr(row_choice, "_SHARED_STEPS", 4)
+    monkeypatch.setattr(row_choice, "_SHARED_ELEMENTS", 4096)
     for kind in ("walked", "rewalked", "held_summed"):
         monkeypatch.setitem(TABLE, kind, TABLE[kind]._replace(warps=2, vectors=2, waves=1))
     return launches
@@ -261,3 +262,15 @@ def test_errors_are_pytorchs(backend):
         with pytest.raises(error) as ours:
             sw.fuse(function)(randn(3, 4))
         assert str(ours.value) == str(theirs.value)
+
+
+def test_a_row_on_the_cpu_is_not_reduced_by_a_gpus_call():
+    with FakeTensorMode():
+        x, w = torch.empty(4, device="cuda"), torch.empty(4)
+    assert [call.shape for call in planned_calls(sw.fuse(lambda x, w: x * w.sum()), [x, w], {})] == [(1,), (4,)]
+
+
+def test_passes_whose_tensors_lie_in_different_orders(small_gpu):
+    x, y, z = doubles((300, 20), (300, 20), (20, 300))
+    check(lambda x, y, z: ((z.T - z.T.mean(0)) * x * y).sum(0), x, y, z)
+    assert {"shared", "held"} <= features(small_gpu)

@@ -111,7 +111,9 @@ def _whole_rows(call: Call, x: Tensor) -> Tensor:
 
 def _over_rows(call: Call, op: str, args: Sequence[Tensor]) -> Tensor:
     function = PRIMITIVES[op].eager
-    if op not in REDUCTIONS:  # a softmax, which takes one dimension
+    if op not in REDUCTIONS and len(call.reduced) == 1:
+        return function(_whole_rows(call, args[0]), call.reduced[0])
+    if op not in REDUCTIONS:  # a softmax takes only one dimension
         last = tuple(range(-len(call.reduced), 0))
         rows = _whole_rows(call, args[0]).movedim(call.reduced, last)
         return function(rows.flatten(last[0]), -1).reshape(rows.shape).movedim(last, call.reduced)

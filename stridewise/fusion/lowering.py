@@ -131,10 +131,8 @@ class _Lowering:
             self._add_computed(whole, step.detail, f"{self.graph.described[whole.step].origin} {step.detail.why}")
         elif step.op in REDUCTIONS and whole == self.splits.stored(whole.step):
             alike = (index for index in sorted(self.splits.reasons) if self.graph.steps[index].detail == step.detail)
-            outputs = [
-                y for y in map(self.splits.stored, alike) if y not in self.tasks and y.meta[::3] == whole.meta[::3]
-            ]
-            self.add_call(outputs, self.splits.reasons[whole.step])
+            outputs = [y for y in map(self.splits.stored, alike) if y.meta.device == whole.meta.device]
+            self.add_call([y for y in outputs if y not in self.tasks], self.splits.reasons[whole.step])
         else:
             self.add_call([whole], self.splits.reasons.get(whole.step))
 

@@ -139,6 +139,8 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
                 elif step.op == "cat" and not empty:
                     part, inside = through_cat(walk, step.detail, shape)
                     arguments = [(step.args[part], inside)]
+                elif step.op in REDUCTIONS and graph.described[index].meta.device != outputs[0].meta.device:
+                    raise Unfit
                 elif step.op in REDUCTIONS and not empty:
                     arguments = [(step.args[0], each) for each in through_reduction(walk, step.detail.length, pieces)]
                 else:

@@ -141,7 +141,9 @@ class _Planner:
         partial = work.storing(steps, parts := [self._statistic(work, dtype) for dtype in dtypes])
         formula, space = _space(partial)
         tiling = choose_rows(space, 1, self.multiprocessors)
-        assert tiling is not None
+        if not (tiling and tiling.shares_rows):  # the tensors that this pass reads lie otherwise
+            self.add(partial)
+            return self.add(work.reading(dict(zip(steps, parts, strict=True))))
         self.scratch[-len(steps) :] = [(count * tiling.chunks, dtype) for dtype in dtypes]
         self.bytes += (tiling.chunks - 1) * count * sum(dtype.itemsize for dtype in dtypes)
         tiles, chunks, *batch = program_axis(tiling, len(space.ports))

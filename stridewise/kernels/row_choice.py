@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
 from .space import Axis, Space, length
-from .tiling import WARP, Tiling, next_power_of_2, peeled
+from .tiling import WARP, Tiling, ceil_div, next_power_of_2, peeled
 from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
@@ -18,7 +18,7 @@ _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothi
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048
 _MIN_ROWS = 4  # behind each partial sum
-_SHARED_STEPS = 16  # tiles, above which a row is worth the extra launches that sharing it takes
+_SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
 
 
 def choose_rows(space: Space, reads: int, multiprocessors: int) -> Tiling | None:
@@ -42,7 +42,9 @@ def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> I
     )
     if run == 1 and len(row) > 1 and _MIN_SIDE <= row[0].size <= _LARGEST_TILE // 4 and length(row) >= _MIN_BOTH_SIDES:
         yield _on_both_sides(space, kept, reads)
-    held, walked = _held(space, kept, run, multiprocessors), _walked(space, kept, run, reads)
+    walked = _walked(space, kept, run, reads)
+    run = max(1, run // 2) if space.summed else run  # which leaves room for the totals
+    held = _held(space, kept, run, multiprocessors)
     is_better_walked = _is_wide(space, walked) and not _is_wide(space, held) and not space.summed
     if run * held.column_tile <= _capacity(space, held, reads) and not is_better_walked:
         yield held
@@ -55,8 +57,10 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
     # A row that is spread over several warps costs barriers, so it gets as few as its registers allow.
     is_spread = not space.summed and (run > 1 or columns > WARP * space.lanes)
     warps = _warps(space, run * columns // min(run, 2), 1 if is_spread else TABLE[kind].warps)
-    tile = max(run, _area(kind, space) // columns)
+    tile = max(run, _area(kind, space) // columns // min(run, 2))
     tiling = Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
+    if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
+        tiling = tiling._replace(row_tile=max(run, tile // (4 if space.summed else 2)))
     if not space.summed:
         return tiling
     # Each program sums over many tiles. There are never more than run at once, or the last would take as long again.
@@ -91,9 +95,12 @@ def _walking(reads: int) -> str:
 
 def _shared(tiling: Tiling, enough: int, multiprocessors: int) -> Tiling:
     """Divide each of a few long rows among several programs."""
-    if not tiling.walks or tiling.programs >= enough or tiling.steps <= _SHARED_STEPS:
+    elements = length(tiling.rows) * tiling.column_tile
+    if not tiling.walks or tiling.programs >= enough or elements <= _SHARED_ELEMENTS:
         return tiling
-    return tiling._replace(parts=min(tiling.steps // 2, TABLE["walked"].waves * multiprocessors // tiling.programs))
+    return tiling._replace(
+        parts=min(ceil_div(tiling.steps, 2), TABLE["walked"].waves * multiprocessors // tiling.programs)
+    )
 
 
 def _area(kind: str, space: Space) -> int:
