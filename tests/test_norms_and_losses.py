@@ -50,7 +50,16 @@ def test_log_softmax_of_large_logits(backend):
     assert_close(sw.cross_entropy(tensor([1e8, 1e8]), tensor(0), label_smoothing=0.5), tensor(0.693147))
 
 
-@pytest.mark.parametrize("function", [sw.softmax, sw.log_softmax, lambda x: sw.softmax(x, scale=2, mask=x[0].detach())])
+@pytest.mark.parametrize(
+    "function",
+    [
+        sw.softmax,
+        sw.log_softmax,
+        lambda x: sw.softmax(x, scale=0.125),
+        lambda x: sw.softmax(x, scale=2, mask=x[0].detach()),
+        sw.fuse(lambda x: (x / 0.7).log_softmax(-1)),
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_softmax_saves_only_its_result(backend, function, dtype):
     x = randn(2, 600, dtype=dtype, grad=True)
@@ -125,6 +134,9 @@ def test_the_cpus_autocast_widens_the_loss(backend):
         lambda m, x: m.layer_norm(x, (3,)),
         lambda m, x: m.layer_norm(x, 4),
         lambda m, x: m.layer_norm(x, (4,), x[:, 0]),
+        lambda m, x: m.layer_norm(x, (4,), eps=None),
+        lambda m, x: m.cross_entropy(x, x, reduction=None),
+        lambda m, x: m.cross_entropy(x, x, ignore_index=None),
         lambda m, x: m.rms_norm(x, ()),
         lambda m, x: m.rms_norm(x.long(), (4,)),
         lambda m, x: m.log_softmax(x, 2),

@@ -274,3 +274,23 @@ def test_passes_whose_tensors_lie_in_different_orders(small_gpu):
     x, y, z = doubles((300, 20), (300, 20), (20, 300))
     check(lambda x, y, z: ((z.T - z.T.mean(0)) * x * y).sum(0), x, y, z)
     assert {"shared", "held"} <= features(small_gpu)
+
+
+def test_a_half_copy_among_the_results_rounds_nothing_else(backend):
+    x, a, b = randn(4, 64) + 1000, randn(4, 64, dtype=torch.bfloat16) + 100, randn(4, 64, dtype=torch.bfloat16)
+    for function, inputs in [
+        (lambda x: (x.var(-1), x.bfloat16()), [x]),
+        (lambda x: (x.T.argmax(0), x.T.half()), [x]),
+        (lambda x, y: ((total := x + y).var(-1), total.bfloat16()), [x, x]),
+        (lambda a, b: ((a.float() + b.float()).var(-1), a + b), [a, b]),
+    ]:
+        assert_close(sw.fuse(function)(*inputs), function(*inputs), rtol=1e-4, atol=0)
+
+
+def test_a_number_is_no_reason_to_save_the_inputs(backend):
+    fused = sw.fuse(lambda x, y: (F.rms_norm(total := x + y * 0.5, (8,)), total))
+    assert len(saved_by(fused, *(randn(3, 8, dtype=torch.bfloat16, grad=True) for _ in range(2)))) == 1
+
+
+def test_none_is_not_the_default(backend):
+    check(lambda x: (F.normalize(x, dim=None), x.norm(None), x.var(None, correction=None)), *doubles((2, 3)))

@@ -5,12 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..cache import Section
 from . import reductions
 from .call import Call, Spec, Varying
-from .chain_rule import activations_behind, pull_back, restate
+from .chain_rule import Key, activations_behind, pull_back, restate
 from .dtypes import HALVES
 from .graph import Formula, Graph, Value
 from .primitives import PRIMITIVES
@@ -19,11 +17,23 @@ from .shapes import dense_strides
 _LONG_ROW = 512  # from which a statistic is cheaper to store than to reduce again
 _PASSES_GRADIENTS = ("cast", "add", "where", "detach", "eq")
 
+Softmaxes = dict[int, tuple[str, int]]  # by a result's step: "softmax" or "log_softmax", and the step of its logits
+
+
+class _Facts(NamedTuple):
+    """All that the options depend on. It has no sizes."""
+
+    formula: Formula
+    varying: Varying
+    are_tensors: tuple[bool, ...]  # for each input; the others are numbers, and need no gradient
+    are_unrounded: tuple[bool, ...]  # for each output: whether it is a half that the formula has kept in fp32
+    is_long: bool
+
 
 class _Option(NamedTuple):
     formula: Formula  # whose results beyond the call's own are statistics, for hidden outputs
     saved: tuple[int, ...]
-    reads: frozenset[int]  # the inputs and outputs that the backward would
+    reads: frozenset[int]  # by the backward: places among the inputs and then the outputs
 
 
 _options: Section[list[_Option]] = Section(16)
@@ -37,59 +47,67 @@ def saving_activations(call: Call) -> Call:
     return call
 
 
-def saving_cheapest(call: Call) -> Call:
+def saving_cheapest(call: Call, are_tensors: tuple[bool, ...], are_unrounded: tuple[bool, ...]) -> Call:
     """For a call with reductions. The statistics of a long row become hidden outputs, which stay differentiable."""
     is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW
-    key = (call.formula, call.varying, len(call.inputs), is_long)
-    options = _options.get(key) or _options.put(key, _list_options(*key))
+    facts = _Facts(call.formula, call.varying, are_tensors, are_unrounded, is_long)
+    options = _options.get(facts) or _options.put(facts, _list_options(facts))
     sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in call.inputs + call.outputs]
     formula, saved, _ = min(options, key=lambda option: sum([sizes[x] for x in option.reads if x < len(sizes)]))
-    shape = call.statistics_shape
-    hidden = [
-        Spec(shape, dense_strides(shape), formula.steps[y].dtype) for (y,) in formula.results[len(call.outputs) :]
-    ]
+    shape, statistics = call.statistics_shape, formula.results[len(call.outputs) :]
+    hidden = [Spec(shape, dense_strides(shape), formula.steps[step].dtype) for (step,) in statistics]
     return dataclasses.replace(call, formula=formula, outputs=(*call.outputs, *hidden), saved=saved, hidden=len(hidden))
 
 
-def _list_options(formula: Formula, varying: Varying, inputs: int, is_long: bool) -> list[_Option]:
-    """In order of preference: a softmax is saved as PyTorch saves it, and other outputs only for a gain."""
-    varies = reductions.varying(formula, varying.inputs)
-    softmaxes, candidates = _softmaxes(formula), []
+def _list_options(facts: _Facts) -> list[_Option]:
+    """A softmax is always saved, as PyTorch saves it. The first option saves nothing else."""
+    formula, softmaxes = facts.formula, _softmaxes(facts.formula)
+    varies = reductions.varying(formula, facts.varying.inputs)
+    always: list[int] = []
+    optional: list[int] = []
     for output, steps in enumerate(formula.results):
-        # A statistic is not worth it: `loss /= steps` must keep working.
-        if all(varies[step] and formula.steps[step].dtype.is_floating_point for step in steps) and all(
-            step in softmaxes or not activations_behind(formula, step) for step in steps
-        ):
-            candidates.append(output)
-    preferred = tuple(output for output in candidates if formula.results[output][0] in softmaxes)
-    choices = dict.fromkeys([preferred, (), *((output,) for output in candidates), tuple(candidates)])
-    return [_option(_rounded(formula, saved, softmaxes), saved, varying, inputs, is_long) for saved in choices]
+        first = formula.steps[steps[0]]
+        if first.op == "peak" or all(step in softmaxes and varies[step] for step in steps):
+            always.append(output)  # a peak is stored only for another call, so no user can write to it
+        elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):
+            optional.append(output)  # not a statistic, since `loss /= steps` must keep working
+    choices = dict.fromkeys([(), *((output,) for output in optional), tuple(optional)])
+    return [_option(facts, (*always, *chosen), softmaxes) for chosen in choices]
 
 
-def _softmaxes(formula: Formula) -> dict[int, tuple[str, int]]:
-    """The results that are a softmax or its logarithm, computed for their own dtype, each with its logits."""
+def _softmaxes(formula: Formula) -> Softmaxes:
+    """Only those computed for their own dtype. A graph shares equal steps, so building one again finds it."""
     graph = Graph()
-    found: dict[int, tuple[str, int]] = {}
     values = restate(graph, formula, {})
+    built: Softmaxes = {}
     for step in formula.steps:
         if step.op == "peak" and len(step.args) == 1:
             for name in ("softmax", "log_softmax"):
                 for exp, dtypes in (("exp", (step.dtype,)), ("half_exp", HALVES)):
                     y = getattr(reductions, name)(values[step.args[0]], exp, graph.apply)
-                    found |= {y.to(dtype).index: (name, step.args[0]) for dtype in dtypes}
-    return {
-        step: found[values[step].index] for steps in formula.results for step in steps if values[step].index in found
-    }
+                    built |= {y.to(dtype).index: (name, step.args[0]) for dtype in dtypes}
+    results = (step for steps in formula.results for step in steps)
+    return {step: built[values[step].index] for step in results if values[step].index in built}
 
 
-def _rounded(formula: Formula, saved: Sequence[int], softmaxes: dict[int, tuple[str, int]]) -> Formula:
-    """Each saved output replaces what it was rounded from, so that the backward agrees with the forward."""
-    results = {}
-    for index in (step for output in saved for step in formula.results[output]):
-        op, args, dtype, _ = formula.steps[index]
-        is_rounded = op == "cast" and dtype in HALVES and formula.steps[args[0]].dtype == torch.float32
-        results[args[0] if is_rounded else index] = index
-    graph = Graph()
+def _option(facts: _Facts, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
+    formula = _rounded(facts, outputs, softmaxes)
+    statistics = _statistics(formula, outputs) if facts.is_long else []
+    reads = _backward_reads(facts, formula, outputs, statistics)
+    first = len(facts.are_tensors) + len(formula.results)
+    hidden = [(step,) for place, step in enumerate(statistics, first) if place in reads]
+    results = (*formula.results, *hidden)
+    return _Option(formula._replace(results=results), (*outputs, *range(len(formula.results), len(results))), reads)
+
+
+def _rounded(facts: _Facts, saved: Sequence[int], softmaxes: Softmaxes) -> Formula:
+    """A saved half replaces its unrounded value, so that the backward agrees with the forward."""
+    formula, graph = facts.formula, Graph()
+    results = {}  # by the step that each replaces
+    for output in saved:
+        for index in formula.results[output]:
+            if index in softmaxes or facts.are_unrounded[output]:
+                results[formula.steps[index].args[0] if formula.steps[index].op == "cast" else index] = index
     values: list[Value] = []
     for index, step in enumerate(formula.steps):
         value = graph.restated(step, [values[arg] for arg in step.args])
@@ -102,37 +120,35 @@ def _rounded(formula: Formula, saved: Sequence[int], softmaxes: dict[int, tuple[
     return graph.finish([[values[step] for step in steps] for steps in formula.results])
 
 
-def _option(formula: Formula, saved: tuple[int, ...], varying: Varying, inputs: int, is_long: bool) -> _Option:
-    # Not an extremum or what follows from one: the backward must find it among values that it has computed itself.
+def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:
+    """Not an extremum or what follows from one: the backward must find it among values that it has computed itself."""
     recomputed: set[int] = set()
     for index, step in enumerate(formula.steps):
         if step.op in ("amax", "amin") or not recomputed.isdisjoint(step.args):
             recomputed.add(index)
-    statistics = [
-        (index,)
+    excluded = recomputed | {formula.results[output][0] for output in saved}
+    return [
+        index
         for index, step in enumerate(formula.steps)
-        if is_long and step.op in ("sum", "peak") and step.dtype.is_floating_point and index not in recomputed
+        if step.op in ("sum", "peak") and step.dtype.is_floating_point and index not in excluded
     ]
-    # A peak that is stored for another call is no user's result, so it can be saved as it is.
-    stored = [output for output, steps in enumerate(formula.results) if formula.steps[steps[0]].op == "peak"]
-    hidden = [steps for steps in statistics if steps not in [formula.results[output] for output in stored]]
-    count, graph = len(formula.results), Graph()
-    everything = formula._replace(results=(*formula.results, *hidden))
 
-    def read(outputs: Sequence[int], first: int) -> dict[tuple[int, int], Value]:
+
+def _backward_reads(facts: _Facts, formula: Formula, saved: Sequence[int], statistics: Sequence[int]) -> frozenset[int]:
+    """Places count the inputs, the outputs, these statistics, and then the incoming gradients."""
+    graph, shown = Graph(), range(len(formula.results))
+    extended = formula._replace(results=(*formula.results, *((step,) for step in statistics)))
+    first_output, first_seed = len(facts.are_tensors), len(facts.are_tensors) + len(extended.results)
+
+    def read(outputs: Sequence[int], first: int) -> dict[Key, Value]:
         return {
             (output, nth): graph.input(first + output, formula.steps[step].dtype, nth)
             for output in outputs
-            for nth, step in enumerate(everything.results[output])
+            for nth, step in enumerate(extended.results[output])
+            if formula.steps[step].dtype.is_floating_point
         }
 
-    saved += tuple(stored)
-    values = restate(graph, everything, read([*saved, *range(count, count + len(hidden))], inputs))
-    floating = [
-        output for output, steps in enumerate(formula.results) if formula.steps[steps[0]].dtype.is_floating_point
-    ]
-    gradients = pull_back(formula, values, read(floating, inputs + len(everything.results)), varying)
-    reads = frozenset(place for place, _ in graph.finish([list(gradients.values())]).inputs)
-    needed = [steps for place, steps in enumerate(hidden, inputs + count) if place in reads]
-    saved += tuple(range(count, count + len(needed)))
-    return _Option(formula._replace(results=(*formula.results, *needed)), saved, reads)
+    values = restate(graph, extended, read([*saved, *range(len(shown), len(extended.results))], first_output))
+    gradients = pull_back(formula, values, read(shown, first_seed), facts.varying)
+    wanted = [gradient for (place, _), gradient in gradients.items() if facts.are_tensors[place]]
+    return frozenset(place for place, _ in graph.finish([wanted]).inputs)

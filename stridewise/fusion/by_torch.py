@@ -1,7 +1,8 @@
 """Operations with reductions leave empty tensors and odd arguments to PyTorch, which also words their errors."""
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ def require(condition: bool) -> None:
 
 def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`define` builds the call of `func`. `autocast_as` names the ATen operator whose autocast it follows."""
-    kwargs = {_NUMPYS_NAMES.get(name, name): x for name, x in kwargs.items() if x is not None}
+    defaults = {name: parameter.default for name, parameter in _parameters(define).items()}
+    kwargs = {_NUMPYS_NAMES.get(name, name): x for name, x in kwargs.items()}
+    kwargs = {name: x for name, x in kwargs.items() if x is not None or defaults.get(name) is not None}
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Traced)]
     device = common_device([x.meta for x in tensors])
     has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
@@ -41,6 +44,11 @@ def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *
     except _Declined:
         pass
     return _left_to_torch(func, [*args, *kwargs.values()], tuple(kwargs), device)
+
+
+@functools.cache
+def _parameters(define: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(define).parameters
 
 
 def _widened(x: Any) -> Any:

@@ -15,6 +15,10 @@ def check_tensors(name: str, **tensors: Any) -> None:
             raise TypeError(f"{name}(): argument '{parameter}' must be Tensor, not {type(tensor).__name__}")
 
 
+def check_optional_tensors(name: str, **tensors: Any) -> None:
+    check_tensors(name, **{parameter: x for parameter, x in tensors.items() if x is not None})
+
+
 def integer(value: Any, what: str) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{what} must be an integer, not {value!r}")

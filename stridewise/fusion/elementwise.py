@@ -123,7 +123,7 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
 
 def _hold(root: Traced, value: Any) -> None:
     root.current = value
-    root.graph.describe(value, root.meta)
+    root.graph.hold(value, root.meta)
 
 
 def _write_through(views: Sequence[Callable[[Tensor], Tensor]], root: Tensor, value: Tensor) -> Tensor:

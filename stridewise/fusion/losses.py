@@ -33,7 +33,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Traced:
     rows, dtype = _classes(input, target, weight), input.meta.dtype
-    require(isinstance(label_smoothing, (int, float)) and 0 <= label_smoothing <= 1)
+    require(type(ignore_index) is int and isinstance(label_smoothing, (int, float)) and 0 <= label_smoothing <= 1)
     has_probabilities = target.meta.shape == input.meta.shape
     if has_probabilities:
         require(target.meta.dtype.is_floating_point and ignore_index < 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
-from ..formula.saving import saving_activations, saving_cheapest
+from ..formula.saving import saving_activations
 from ..formula.shapes import Shape
 from .schedule import Schedule, Stage
 from .splits import Source, Splits
@@ -82,9 +82,7 @@ class _Lowering:
                 for _, rest in itertools.groupby(outputs[alike:], lambda y: y.meta.shape):
                     self.add_call(list(rest), reason or "one call would hold too many windows")
         else:
-            if call.reduced:
-                call = saving_cheapest(call)
-            elif self.may_save_outputs:
+            if self.may_save_outputs and not call.reduced:
                 call = saving_activations(call)
             self.tasks |= dict.fromkeys(outputs, _Task(call, tuple(operands), tuple(outputs), reason))
 

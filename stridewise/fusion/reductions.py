@@ -101,12 +101,12 @@ def moments(rows: Rows, x: Value, correction: float = 0) -> tuple[Value, Value]:
 
 
 def spread(
-    name: str, input: Traced, dim: Any = None, unbiased: Any = True, keepdim: bool = False, *, correction: Any = None
+    name: str, input: Traced, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> Traced | tuple[Traced, Traced]:
     """`var`, `std`, `var_mean` or `std_mean`."""
     if type(dim) is bool:
         dim, unbiased = None, dim
-    correction = int(unbiased) if correction is None else correction
+    correction = int(unbiased is not False) if correction is None else correction
     rows, (x, dtype) = rows_along(input, dim), _in_dtype(input, None, must_float=True)
     require(isinstance(correction, (int, float)) and rows.length > correction)
     variance, centre = moments(rows, x, correction)
@@ -150,7 +150,7 @@ def norm(input: Traced, p: Any = "fro", dim: Any = None, keepdim: bool = False, 
     if p == "nuc":
         raise Unknown("the nuclear norm")
     require(p != "fro" or not isinstance(dim, (tuple, list)) or len(dim) <= 2)
-    return vector_norm(input, 2 if p == "fro" else p, dim, keepdim, dtype=dtype)
+    return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
 def linalg_norm(input: Traced, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:

@@ -150,7 +150,7 @@ class Traced:
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
         self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
-        graph.describe(current, meta)
+        graph.hold(current, meta)
 
     @property
     def root(self) -> Traced:
@@ -173,7 +173,7 @@ class Traced:
     def viewed(self, view: View, meta: Meta) -> Traced:
         other = Traced(self.graph, meta, self.root.current)
         other._root, other.views = self.root, (*self.views, view)
-        self.graph.describe(other.value, meta)
+        self.graph.hold(other.value, meta)
         return other
 
     def as_view_of_root(self, result: int | None = None) -> Whole:
@@ -193,6 +193,7 @@ class TensorGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.described: dict[int, Described] = {}  # the steps that are tensors of the function
+        self.exact: set[int] = set()  # those that are fp32 tensors, and not only unrounded halves
         self.tensors: set[int] = set()  # the places of the inputs that are not numbers
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
@@ -210,6 +211,12 @@ class TensorGraph(Graph):
     def describe(self, value: Value, meta: Meta) -> None:
         if value.index not in self.described:
             self.described[value.index] = Described(meta, self.origin)
+
+    def hold(self, value: Value, meta: Meta) -> None:
+        """A tensor of the function has this value."""
+        self.describe(value, meta)
+        if meta.dtype == torch.float32:
+            self.exact.add(value.index)
 
     def tensor(self, place: int, meta: Meta) -> Traced:
         self.tensors.add(place)

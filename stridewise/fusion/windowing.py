@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from ..formula.call import Call, Spec
+from ..formula.dtypes import HALVES
 from ..formula.graph import Graph, Step, Value
 from ..formula.reductions import REDUCTIONS
+from ..formula.saving import saving_cheapest
 from ..formula.shapes import Shape, broadcasts_to
 from ..formula.windows import Move, Window, overlap
 from .splits import Source, Splits
@@ -68,7 +70,22 @@ def call_of(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -
     )
     results = tuple(_output(y, walks, pieces.shape) for y, walks in zip(outputs, written, strict=True))
     dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
-    return Call(formula, pieces.shape, tuple(specs), results, device, dims), operands
+    call = Call(formula, pieces.shape, tuple(specs), results, device, dims)
+    if not dims:
+        return call, operands
+    exact = {value.index for (index, _), value in values.items() if index in splits.graph.exact}
+    are_unrounded = tuple(
+        y.meta.dtype in HALVES and all(_rounds(values[y.step, walk], exact) for walk in walks)
+        for y, walks in zip(outputs, written, strict=True)
+    )
+    are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
+    return saving_cheapest(call, are_tensors, are_unrounded), operands
+
+
+def _rounds(half: Value, exact: Container[int]) -> bool:
+    """Whether it is the rounding of a value that no fp32 tensor of the function has."""
+    op, args, _, _ = half.step
+    return op == "cast" and half.graph.steps[args[0]].dtype == torch.float32 and args[0] not in exact
 
 
 def _walks_of(output: Whole, first: Whole, pieces: Pieces) -> tuple[Walk, ...]:

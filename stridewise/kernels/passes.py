@@ -23,13 +23,14 @@ def passes(formula: Formula, moving: frozenset[tuple[int, int]] | None = None) -
     steps, varies = formula.steps, varying(formula, moving or ())
     levels: list[int] = []  # how many passes must come before each step is known
     groups: dict[tuple[int, int], list[Term]] = {}  # by level and position
+    paired: set[Term] = set()
     for index, (op, args, _, _) in enumerate(steps):
         level = max([levels[arg] for arg in args], default=0)
         if op in REDUCTIONS:
-            peak = _peak_of(formula, index)
-            terms = groups[level, -1] if peak else []
-            if peak and (after := terms.index(peak) + 1) and not any(x.kind.endswith("exp") for x in terms[after:][:1]):
-                terms.insert(after, Term(index, steps[args[0]].op, peak.reads))
+            if (peak := _peak_of(formula, index)) and peak not in paired:
+                terms = groups[level, -1]
+                terms.insert(terms.index(peak) + 1, Term(index, steps[args[0]].op, peak.reads))
+                paired.add(peak)
             else:
                 level, position = level + 1, _position(formula, index, varies) if moving else -1
                 groups.setdefault((level, position), []).append(Term(index, op, args[0]))

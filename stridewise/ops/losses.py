@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..fusion.builtin import run_by_keywords
-from ..fusion.checks import check_tensors
+from ..fusion.checks import check_optional_tensors, check_tensors
 
 
 def cross_entropy(
@@ -22,6 +22,7 @@ def cross_entropy(
     tensor(1.3863)
     """
     check_tensors("cross_entropy", input=input, target=target)
+    check_optional_tensors("cross_entropy", weight=weight)
     return run_by_keywords(
         functional.cross_entropy,
         input,

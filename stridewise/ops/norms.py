@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..fusion.builtin import run_by_keywords
-from ..fusion.checks import check_tensors
+from ..fusion.checks import check_optional_tensors, check_tensors
 
 
 def rms_norm(
@@ -19,6 +19,7 @@ def rms_norm(
     tensor([0.8485, 1.1314])
     """
     check_tensors("rms_norm", input=input)
+    check_optional_tensors("rms_norm", weight=weight)
     return run_by_keywords(
         functional.rms_norm, input, normalized_shape=_sizes(normalized_shape), weight=weight, eps=eps
     )
@@ -37,6 +38,7 @@ def layer_norm(
     tensor([-1.2247,  0.0000,  1.2247])
     """
     check_tensors("layer_norm", input=input)
+    check_optional_tensors("layer_norm", weight=weight, bias=bias)
     shape = _sizes(normalized_shape)
     return run_by_keywords(functional.layer_norm, input, normalized_shape=shape, weight=weight, bias=bias, eps=eps)
 
