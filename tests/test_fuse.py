@@ -262,7 +262,7 @@ WEIGHT = torch.ones(3, device=DEVICE)
         (lambda x: Custom.apply(x), "`autograd.Function` `Custom`"),
         (lambda x: x + Ignoring.apply(x), "`autograd.Function` `Ignoring`"),
         (lambda x: Identity.apply(x * 2), "`autograd.Function` `Identity`"),
-        (lambda x: x * Custom.apply(WEIGHT + 1), "`autograd.Function` `Custom`"),
+        (lambda x: x * Custom.apply(WEIGHT.clone().requires_grad_() + 1), "`autograd.Function` `Custom`"),
     ],
 )
 def test_what_cannot_be_fused_is_named_with_its_line(backend, function, message):

@@ -400,6 +400,19 @@ def test_a_value_that_was_needed_early_is_the_one_that_the_kernel_reads(backend)
     assert_close(traced(weight * 3), weight * 3 * (weight * 2).cumsum(0))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_custom_function_may_take_a_computed_value_that_needs_no_gradient(grad):
+    def function(x):
+        return x * float(torch.distributions.Beta(torch.ones(()) * 2, 1.0).rsample())
+
+    found = []
+    for f in (sw.fuse(function), function):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(grad):
+            found.append(f(tensor([1.0, 2.0])))
+    assert_close(*found)
+
+
 def test_another_librarys_operator_is_not_taken_for_pytorchs():
     library = torch.library.Library("stridewise_tests", "FRAGMENT")
     library.define("relu(Tensor x) -> Tensor")

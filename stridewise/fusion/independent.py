@@ -3,7 +3,7 @@
 Known operations on such values have been put off, so that they can join a kernel. Those are settled first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,13 +38,12 @@ def describe(func: Any) -> str:
 
 def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = tensors_in((args, kwargs))
-    # Autograd cannot see that a stand-in needs a gradient, so a custom `Function` would lose its backward.
     function = custom_function_frame() if recording.forward_grad > internals.is_forward_grad_enabled() else None
-    if function and any(type(x) is StandIn for x in tensors + tensors_in(function.f_locals["args"])):
-        refuse_without_grad()
     for x in tensors:
         if id(x) in recording.nested or (type(x) is StandIn and recording.node.dependent >> recording.slot_of(x) & 1):
             refuse_without_grad() if function else refuse(what)
+    if function and (given := [x for x in tensors + tensors_in(function.f_locals["args"]) if type(x) is StandIn]):
+        return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
         return func(*args, **kwargs)
     settle(recording)
@@ -61,6 +60,26 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     for x in written:  # its shape may have changed
         recording.slots.pop(id(x), None)
     return result
+
+
+def _inside_a_function(
+    recording: "Recording", stand_ins: Sequence[StandIn], func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Autograd cannot see that a stand-in needs a gradient, so a custom `Function` may have only those that need none.
+
+    It also holds them, so they cannot be settled. The call gets copies.
+    """
+    slots = sum({1 << recording.slot_of(x) for x in stand_ins})
+    if slots & recording.node.dependent or internals.is_transformed():
+        refuse_without_grad()
+    values: dict[int, Any] = dict(recording.real)
+    with internals.without_torch_functions():
+        replay(_computing(recording, slots), recording.inputs, values)
+        writes = any(type(x) is StandIn for x in _written(func, args, kwargs))
+        if writes or any(values[x.slot].requires_grad for x in stand_ins):
+            refuse_without_grad()
+    args, kwargs = internals.tree_map_only(StandIn, lambda x: values[x.slot], (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def settle(recording: "Recording") -> None:
