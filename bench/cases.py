@@ -1,7 +1,7 @@
 """What is measured: layouts named for where they occur, each at any size."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ Function = Callable[..., Any]
 Draw = Callable[..., Tensor]  # (*shape, dtype=the row's)
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _ZEROS = WeakTensorKeyDictionary()  # made once for each input, outside the timed calls
+_OPTIMIZERS = WeakTensorKeyDictionary()  # likewise
 _EPS = 1e-6
 _GATES = ["sigmoid", "sigmoid", "tanh", "sigmoid"]
 
@@ -27,6 +28,7 @@ class Case(NamedTuple):
     passes: float  # over such a tensor in the forward, to turn a size in bytes into elements
     peer: tuple[str, Function] | None = None
     trained: int | None = None  # how many of the inputs, from the first, get a gradient; all by default
+    is_random: bool = False  # so that implementations can agree only in the size of their results
     peer_waits: bool = False  # for the GPU, so that no CUDA graph can capture it
 
 
@@ -109,6 +111,29 @@ def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     half = q.shape[-1] // 2
     return tuple(x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None] for x in (q, k))
+
+
+def drop_add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(functional.dropout(x, 0.1) + residual, x.shape[-1:], weight, bias)
+
+
+def adamw(p: Tensor, mean: Tensor, square: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """The first step of `torch.optim.AdamW`, with its defaults."""
+    p.mul_(1 - 1e-3 * 1e-2)
+    mean.lerp_(grad, 1 - 0.9)
+    square.mul_(0.999).addcmul_(grad, grad, value=1 - 0.999)
+    p.addcdiv_(mean, (square.sqrt() / (1 - 0.999) ** 0.5).add_(1e-8), value=-1e-3 / (1 - 0.9))
+    return p, mean, square
+
+
+def _builtin_adamw(p: Tensor, mean: Tensor, square: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    if p not in _OPTIMIZERS:
+        _OPTIMIZERS.clear()  # each refers to its own key
+        optimizer = _OPTIMIZERS[p] = torch.optim.AdamW([p], fused=True, capturable=p.is_cuda)
+        optimizer.state[p] = {"step": torch.zeros((), device=p.device), "exp_avg": mean, "exp_avg_sq": square}
+        p.grad = grad
+    _OPTIMIZERS[p].step()
+    return p, mean, square
 
 
 def _heads(draw: Draw, count: int) -> list[Tensor]:
@@ -227,6 +252,8 @@ CASES = {
         4,
         _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", 0, 1, 2, then=(_EPS,)),
     ),
+    "dropout, add and LayerNorm": _fused(drop_add_norm, _widths(1, 1, 0, 0), 3)._replace(is_random=True),
+    "AdamW": _fused(adamw, _widths(1, 1, 1, 1), 7, ("fused optimizer", _builtin_adamw))._replace(trained=0),
     "cross-entropy, 32000 classes": _cross_entropy(32000),
     "cross-entropy, 50257 classes": _cross_entropy(50257),
     "rotary": _fused(rotary, _heads, 2.5, _liger("rope", "LigerRopeFunction", 0, 1, 2, 3))._replace(trained=2),
@@ -249,4 +276,9 @@ def make_inputs(name: str, dtype: str, size: int, device: str) -> list[Tensor]:
     case = CASES[name]
     passes = 2 if case.group == "broadcast" and case.passes == 3 and dtype == "fp32" else case.passes
     inputs = case.inputs(draw, int(size / passes / DTYPES[dtype].itemsize))
-    return [x.detach().requires_grad_(place < (case.trained or len(inputs))) for place, x in enumerate(inputs)]
+    trained = len(inputs) if case.trained is None else case.trained
+    return [x.detach().requires_grad_(place < trained) for place, x in enumerate(inputs)]
+
+
+def directions(inputs: Sequence[Tensor]) -> list[str]:
+    return ["forward", "backward"][: 1 + any(x.requires_grad for x in inputs)]

@@ -10,7 +10,7 @@ from stridewise.kernels.plan import Launch
 from stridewise.models.explanation import planned_calls
 from stridewise.models.traffic import eager_bytes
 
-from .cases import CASES, make_inputs
+from .cases import CASES, directions, make_inputs
 from .workers import Record
 
 _ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bsuf](\d+)\s")
@@ -59,7 +59,7 @@ class Count:
     def prepare(self) -> None:
         case, inputs = CASES[self.case], make_inputs(self.case, self.dtype, self.size, "meta")
         calls = planned_calls(case.ours, inputs, {})
-        for way, eager in zip(("forward", "backward"), eager_bytes(case.eager, inputs), strict=True):
+        for way, eager in zip(directions(inputs), eager_bytes(case.eager, inputs), strict=False):
             plans = [getattr(call, way) for call in calls]
             self.records.append(
                 {

@@ -15,7 +15,7 @@ import stridewise as sw
 from stridewise.fusion.operands import tensors_in
 from stridewise.models.explanation import planned_calls
 
-from .cases import CASES, Function, make_inputs, seeded
+from .cases import CASES, Function, directions, make_inputs, seeded
 from .inductor import compiled_afresh, forget_tuning
 from .timing import Step, call_time, captured, kernel_time, peak_bytes
 from .workers import Record
@@ -23,6 +23,7 @@ from .workers import Record
 OURS, COMPILED = "stridewise", "torch.compile"
 # On the norm of the error. Eager bf16 rounds every intermediate, and its gradients need this much.
 _TOLERANCES = {"bf16": 3e-2, "fp32": 1e-4}
+_DRAWS_DIFFER = 0.2
 _CHECKED_BYTES = 1 << 25  # above this, float64 is too large to keep in every worker, and eager is the reference
 
 
@@ -33,15 +34,13 @@ def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
     )
     # Positive, so that a summed gradient does not cancel to nothing. Drawn in bf16 for every dtype to agree.
     seeds = [torch.empty_like(y).copy_(draw(y.shape)) for y in outputs]
-    return {
-        "forward": lambda: function(*inputs),
-        "backward": lambda: torch.autograd.grad(outputs, trained, seeds, retain_graph=True, allow_unused=True),
-    }
+    backward = functools.partial(torch.autograd.grad, outputs, trained, seeds, retain_graph=True, allow_unused=True)
+    return {"forward": lambda: function(*inputs)} | ({"backward": backward} if trained else {})
 
 
 def floor_bytes(function: Function, inputs: Sequence[Tensor]) -> dict[str, int]:
     calls = planned_calls(function, inputs, {})
-    return {way: sum(getattr(call, way).floor_bytes for call in calls) for way in ("forward", "backward")}
+    return {way: sum(getattr(call, way).floor_bytes for call in calls) for way in directions(inputs)}
 
 
 @dataclass
@@ -69,7 +68,9 @@ class Row:
             try:
                 with _context(name):
                     results = _results(function, self._inputs)
-                gap = max(_gap(got, wanted) for got, wanted in zip(results, expected, strict=True))
+                pairs = zip(results, expected, strict=True)
+                gap = max((_gap_in_size if case.is_random else _gap)(got, wanted) for got, wanted in pairs)
+                del pairs
                 del results
                 if not gap <= _TOLERANCES[self.dtype]:
                     self.errors[name] = f"wrong result: relative error {gap:.2g}"
@@ -148,7 +149,7 @@ def _context(name: str) -> Any:
 def _results(function: Function, inputs: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
     """Each direction gets inputs of its own, since a peer may overwrite them."""
     outputs = [y.detach() for y in tensors_in(function(*inputs()))]
-    return outputs + tensors_in(steps(function, inputs())["backward"]())
+    return outputs + tensors_in(steps(function, inputs()).get("backward", list)())
 
 
 def _gap(got: Tensor, wanted: Tensor) -> float:
@@ -157,3 +158,9 @@ def _gap(got: Tensor, wanted: Tensor) -> float:
     norm = torch.linalg.vector_norm
     wide = torch.promote_types(wanted.dtype, torch.float32)
     return float(norm(got - wanted, dtype=wide) / norm(wanted, dtype=wide).clamp(min=1e-30))
+
+
+def _gap_in_size(got: Tensor, wanted: Tensor) -> float:
+    """Beyond what another draw can explain. The tests check the values."""
+    ours, theirs = (float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in (got, wanted))
+    return max(0.0, abs(ours / theirs - 1) - _DRAWS_DIFFER) if got.shape == wanted.shape else float("inf")

@@ -179,3 +179,16 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def has_inner_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling any module inside this one would run a hook."""
+    names, base = (
+        ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+        torch.nn.modules.module,
+    )
+    return any(
+        inner is not None
+        and (any(getattr(inner, name) or getattr(base, f"_global{name}") for name in names) or has_inner_hooks(inner))
+        for inner in module._modules.values()
+    )

@@ -26,6 +26,8 @@ FOR_HALVES = {name for variants in HALF_VARIANTS.values() for name in variants.v
 def arguments(name, values, condition, number):
     """As many as its spelling has places for."""
     count = 1 + max(map(int, re.findall(r"{(\d)}", PRIMITIVES[name].triton)))
+    if name.startswith("random"):
+        return [number, values[0]]
     if name in ("where", "gate", "checked_class"):
         return [condition, *values[: count - 1]]
     return [values[0], number] if name == "pow_number" else values[:count]
@@ -35,6 +37,10 @@ def takes(name, dtype):
     """Whether formulas apply it to this dtype: they do if torch computes it there."""
     if dtype != torch.float32 and (name in FOR_HALVES or (name == "pow_number" and not dtype.is_floating_point)):
         return False
+    if name.startswith("random") or name.endswith("shift"):
+        return dtype == torch.int64
+    if name in ("floor", "ceil", "trunc", "round", "fma"):
+        return dtype.is_floating_point
     x = torch.ones(1, dtype=dtype)
     try:
         return PRIMITIVES[name].eager(*arguments(name, [x] * 3, x > 0, x)).dtype in (dtype, torch.bool)

@@ -17,9 +17,12 @@ from stridewise.kernels import compiler
 
 def check_data_parallel(mesh):
     model = torch.nn.Sequential(sw.nn.Linear(4, 6, activation="tanh"), sw.nn.GRUCell(6, 4))
+    model.insert(1, sw.fuse(torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.PReLU(6))))
+    sharded = copy.deepcopy(model)
+    fully_shard(sharded[1], mesh=mesh)
     ddp, fsdp = (
         torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)),
-        fully_shard(copy.deepcopy(model), mesh=mesh),
+        fully_shard(sharded, mesh=mesh),
     )
     batch = torch.randn(2, 3, 4)
     with sw.backend("eager"):

@@ -14,11 +14,12 @@ from stridewise.models.acceleration import _REPLACEMENTS
 pytestmark = pytest.mark.no_kernels
 
 UNARY = "neg abs sign reciprocal square sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
+UNARY += " round frac exp2 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc logit nan_to_num"
 REDUCTIONS = "sum mean amax var std logsumexp softmax log_softmax"
 OPERATORS = [getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
 EXPRESSIONS = {
     **{name: getattr(torch, name) for name in UNARY.split()},
-    **{name: getattr(F, name) for name in ("silu", "gelu", "softplus")},
+    **{name: getattr(F, name) for name in ("silu", "gelu", "softplus", "elu", "mish", "logsigmoid", "softsign", "glu")},
     **{f"x {op.__name__} 2": lambda x, op=op: op(x, 2) for op in OPERATORS},
     **{f"2 {op.__name__} x": lambda x, op=op: op(2, x) for op in OPERATORS},
     **{f"x {op.__name__} x": lambda x, op=op: op(x, x) for op in OPERATORS},
@@ -28,6 +29,8 @@ EXPRESSIONS = {
     **{name: lambda x, name=name: getattr(torch, name)(x, 1) for name in REDUCTIONS.split()},
     "with a dtype": lambda x: (x.sum(dtype=x.dtype), x.softmax(0, x.dtype), x.norm(dtype=x.dtype)),
     "norms": lambda x: (x.norm(), F.normalize(x), F.layer_norm(x, (4,)), F.rms_norm(x, (4,)), F.group_norm(x, 2)),
+    "distances": lambda x: tuple(f(x, x) for f in (F.mse_loss, F.huber_loss, F.binary_cross_entropy_with_logits)),
+    "promoting": lambda x: (x.addcmul(x, x), x.addcdiv(x, x), x.xlogy(x), x.hypot(x), F.prelu(x, x.sum().float())),
     "losses": lambda x: (F.cross_entropy(x, x), F.cross_entropy(x, x.argmax(1)), F.nll_loss(x, x.argmax(1))),
     "in place": lambda x: ((x + 1).exp_(), (x + 1).pow_(2), (x + 1).reciprocal_()),
 }

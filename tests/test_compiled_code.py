@@ -54,7 +54,9 @@ for shape, dim in [((9, 32768), 1), ((9, 32001), 1), ((1024, 4096), 0)]:
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_large_tensors_get_16_byte_accesses_and_nothing_spills(dtype):
     records = run_jobs([Count(name, dtype, 1 << 28) for name in CASES], {"TRITON_INTERPRET": "0"}, processes=2)
-    assert len(results.of_kind({"records": records}, "counted")) == 2 * len(CASES)
+    assert len(results.of_kind({"records": records}, "counted")) == sum(
+        1 + (case.trained != 0) for case in CASES.values()
+    )
     for record in records:
         assert all(kernel["spilled_bytes"] == 0 for kernel in record["kernels"]), record
         assert record["kernels"][0]["accesses"].get("16", 0) >= record["kernels"][0]["vectors"], record

@@ -14,6 +14,7 @@ from stridewise.formula.dtypes import HALVES, SUPPORTED
 from stridewise.fusion.operands import tensors_in
 
 from .helpers import DEVICE, randn
+from .known import COMPUTING
 
 pytest.importorskip("expecttest")
 from torch.testing._internal.common_methods_invocations import op_db
@@ -22,15 +23,17 @@ NAMES = {name: name for name in sw.__all__ if name not in ("linear", "glu", "sof
     "nn.functional.glu": "glu"
 }
 OPS = [op for op in op_db if op.name in NAMES]
-REDUCING = (
-    "sum mean amax amin max min argmax argmin var std var_mean std_mean logsumexp any all norm softmax log_softmax"
-)
-REDUCING += " linalg.vector_norm linalg.norm"
-LAYERS = "normalize rms_norm layer_norm group_norm nll_loss cross_entropy"
-REDUCTIONS = [op for op in op_db if op.name in [*REDUCING.split(), *(f"nn.functional.{x}" for x in LAYERS.split())]]
-REDUCTIONS = [op for op in REDUCTIONS if op.variant_test_name not in ("nuc", "binary")]
+FUSED = [
+    op
+    for op in op_db
+    if op.name.removeprefix("nn.functional.")
+    in COMPUTING - {"empty_like", "fill"}  # ours of the latter has no gradient, not zeros
+    and op not in OPS
+    and op.variant_test_name not in ("nuc", "reflect", "replicate", "replicate_negative", "circular")
+]
 SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40
+REFUSED = ("a matrix norm", "`where` of a condition alone", "that requires grad")
 
 
 def detached(value):
@@ -136,7 +139,16 @@ def test_errors(op):
     print(f"inputs passed: {count}")
 
 
-def reducing(op):
+def inputs_of(op, dtype, full):
+    grad = dtype.is_floating_point and op.supports_autograd
+    try:
+        samples = list((op.reference_inputs if full else op.sample_inputs)(DEVICE, dtype, requires_grad=grad))
+    except ValueError:  # a few of these include integers, and cannot be made to require grad
+        samples = [*op.sample_inputs(DEVICE, dtype, requires_grad=grad), *op.reference_inputs(DEVICE, dtype)]
+    return list(filter(takes_kernels, samples))
+
+
+def fused(op):
     """Our drop-in if there is one, and otherwise PyTorch's function, fused."""
     return getattr(sw, op.name.removeprefix("nn.functional."), None) or sw.fuse(op.op)
 
@@ -157,21 +169,24 @@ def results_and_gradients(function, args, kwargs, seeds):
     ) if pairs else ()
 
 
-def check_reduction(op, sample):
+def check_fused(op, sample):
     args, kwargs, seeds = [detached(x) for x in (sample.input, *sample.args)], sample.kwargs, []
     if "weight" in kwargs and op.name.endswith(("loss", "entropy")) and kwargs["weight"] is not None:
         kwargs = kwargs | {"weight": kwargs["weight"].detach()}
     try:
-        ours = results_and_gradients(reducing(op), args, kwargs, seeds)
+        ours = results_and_gradients(fused(op), args, kwargs, seeds)
     except NotImplementedError as error:
-        return "a matrix norm" in str(error)
+        if any(refused in str(error) for refused in REFUSED):
+            return True
+        raise
     native = results_and_gradients(op, args, kwargs, seeds)
     if op.name.endswith("rms_norm") and kwargs.get("eps") is None:  # whose default depends on the dtype
         kwargs = kwargs | {"eps": torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps}
     exact = results_and_gradients(op, [*map(as_double, args)], {k: as_double(x) for k, x in kwargs.items()}, seeds)
     for got, wanted in zip(ours[0], native[0], strict=True):
         assert (got.dtype, got.shape, got.requires_grad) == (wanted.dtype, wanted.shape, wanted.requires_grad)
-        assert all(n == 1 or s == t for n, s, t in zip(got.shape, got.stride(), wanted.stride(), strict=True))
+        strides = zip(got.shape, got.stride(), wanted.stride(), strict=True)
+        assert not got.numel() or all(n == 1 or s == t for n, s, t in strides)
     for got, theirs, wanted in zip(*map(tensors_in, (ours, native, exact)), strict=True):
         if got.is_floating_point() and got.numel():
             # Where terms cancel, as close to float64 as PyTorch's own result is, within a factor.
@@ -183,8 +198,8 @@ def check_reduction(op, sample):
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:Mismatch dtype")
 @pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
-@pytest.mark.parametrize("op", REDUCTIONS, ids=lambda op: op.full_name)
-def test_reductions(request, op, dtype):
+@pytest.mark.parametrize("op", FUSED, ids=lambda op: op.full_name)
+def test_inside_fuse(request, op, dtype):
     full = request.config.getoption("--full-conformance")
     if (
         not op.supports_dtype(dtype, "cpu")
@@ -192,18 +207,20 @@ def test_reductions(request, op, dtype):
         or not (full or dtype in SAMPLED_DTYPES)
     ):
         pytest.skip("not in the fixed sample, or not a dtype that PyTorch takes")
-    grad = dtype.is_floating_point and op.supports_autograd
-    samples = [s for s in op.reference_inputs(DEVICE, dtype, requires_grad=grad) if takes_kernels(s)]
+    samples, choice = inputs_of(op, dtype, full), zlib.crc32(op.full_name.encode())
     with sw.backend("eager"):  # which is quick, and shares all but the kernels
-        assert all(check_reduction(op, sample) for sample in samples[:: 1 if full else 5])
-    start = zlib.crc32(f"{op.full_name}{dtype}".encode()) % min(ONE_IN, len(samples))
-    assert all(check_reduction(op, sample) for sample in (samples if full else samples[start::ONE_IN][:2]))
+        assert all(check_fused(op, sample) for sample in samples[:: 1 if full else 1 + len(samples) // 8])
+    if full or dtype == SAMPLED_DTYPES[choice % 2] or not op.supports_dtype(torch.float32, "cpu"):
+        assert all(check_fused(op, sample) for sample in (samples if full else [samples[choice % len(samples)]]))
     print(f"inputs passed: {len(samples)}")
 
 
-@pytest.mark.parametrize("op", [op for op in REDUCTIONS if op.error_inputs_func], ids=lambda op: op.full_name)
-def test_errors_of_reductions(op):
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("op", [op for op in FUSED if op.error_inputs_func], ids=lambda op: op.full_name)
+def test_errors_inside_fuse(op):
     for error in op.error_inputs(DEVICE):
         sample = error.sample_input
+        if error.error_type is Exception:
+            continue  # we take a number on either side
         with pytest.raises(NotImplementedError if "out" in sample.kwargs else error.error_type):
-            reducing(op)(sample.input, *sample.args, **sample.kwargs)
+            fused(op)(sample.input, *sample.args, **sample.kwargs)

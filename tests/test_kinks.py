@@ -17,21 +17,34 @@ from .helpers import DEVICE, INF, NAN, run_python, tensor
 
 POINTS = [0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5, 20.0, INF, -INF, NAN]
 UNARY = "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
+UNARY += " round floor ceil trunc frac exp2 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc logit"
+UNARY += " nan_to_num"
+ACTIVATIONS = "silu gelu softplus leaky_relu elu celu hardtanh hardsigmoid hardshrink softshrink tanhshrink"
+ACTIVATIONS += " mish"
 BINARY = "add sub mul div pow maximum minimum fmax fmin remainder fmod atan2 clamp_min clamp_max"
+BINARY += " hypot copysign xlogy logaddexp"
 # By entry of the operations table: PyTorch's function, and how many tensors it takes.
 FUNCTIONS = {
     **{name: (getattr(torch, name), 1) for name in UNARY.split()},
     **{name: (getattr(torch, name), 2) for name in BINARY.split()},
-    **{name: (getattr(F, name), 1) for name in ("silu", "gelu", "softplus")},
+    **{name: (getattr(F, name), 1) for name in ACTIVATIONS.split()},
     **{f"{mode}_divide": (partial(torch.div, rounding_mode=mode), 2) for mode in ("trunc", "floor")},
     **{f"{name}_scaled": (partial(getattr(torch, name), alpha=-3), 2) for name in ("add", "sub")},
     "tanh_gelu": (partial(F.gelu, approximate="tanh"), 1),
     "reflected_div": (lambda x: 2 / x, 1),
+    # At NaN, PyTorch's gradient depends on whether the element falls in a whole vector.
+    "hardswish": (lambda x: F.hardswish(x.where(x == x, 1)), 1),
+    "log_sigmoid": (F.logsigmoid, 1),
+    "threshold": (lambda x: F.threshold(x, 0.5, 3.0), 1),
+    "round_to": (lambda x: x.round(decimals=-1) + x.round(decimals=1), 1),
+    "clamped_logit": (lambda x: x.logit(0.25), 1),
+    "addcmul": (partial(torch.addcmul, value=-3), 3),
+    "addcdiv": (partial(torch.addcdiv, value=-3), 3),
     "clamp": (torch.clamp, 3),
     "lerp": (torch.lerp, 3),
     "where": (lambda a, b: torch.where(a > b, a, b), 2),
 }
-WITHOUT_GRADIENT = {"and", "or", "xor", "lt", "le", "gt", "ge", "eq", "ne", "heaviside"}
+WITHOUT_GRADIENT = {"and", "or", "xor", "lt", "le", "gt", "ge", "eq", "ne", "heaviside", "lshift", "rshift"}
 
 
 def values_and_gradients(function, columns):
@@ -51,7 +64,7 @@ def check(function, count, dtype, wrap=sw.fuse):
 
 
 def test_every_operation_is_here():
-    assert {*FUNCTIONS, *WITHOUT_GRADIENT} == {*OPERATIONS, "where"}
+    assert {*FUNCTIONS, *WITHOUT_GRADIENT} == {*OPERATIONS, "where"} - {"scaled_where"}  # dropout's
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -185,14 +185,14 @@ def test_values_that_do_not_depend_on_the_arguments_can_do_anything(backend):
     assert_close(found[:2], [found[2]] * 2)
 
 
-def test_a_captured_tensor_may_be_written_before_it_is_read_but_not_after():
+def test_a_captured_tensor_may_be_written_before_or_after_it_is_read():
     count, x = tensor([0.0]), tensor([1.0])
     counting = sw.fuse(lambda x: x * count.add_(1))
     assert [counting(x).item() for _ in range(3)] == [1, 2, 3]
     for write in (lambda: count.add_(1), lambda: count.data[0].zero_(), lambda: sw.mul_(count, 2), lambda: x.add_(1)):
-        with pytest.raises(NotImplementedError, match="already read"):
-            sw.fuse(lambda y, write=write: (y * (count + 1), write())[0])(x)
-    assert (count.item(), x.item()) == (3, 1)
+        wanted = x * (count + 1)
+        assert_equal(sw.fuse(lambda y, write=write: (y * (count + 1), write())[0])(x), wanted)
+    assert (count.item(), x.item()) == (0, 2)
 
 
 def test_grad_mode_is_the_callers_or_the_functions_own(backend):

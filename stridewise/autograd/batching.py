@@ -7,7 +7,7 @@ from typing import Any
 
 from ..formula.call import Call, Spec
 from ..formula.shapes import dense_strides
-from ..formula.windows import Move, Window
+from ..formula.windows import Move, Walk, Window
 
 
 def batched(call: Call, operands: Sequence[Any], dims: Sequence[int | None], size: int) -> tuple[Call, list[Any]]:
@@ -33,4 +33,5 @@ def batched(call: Call, operands: Sequence[Any], dims: Sequence[int | None], siz
         moved.append(operand if dim is None else operand.movedim(dim, 0).reshape(padded(spec)).to(call.device))
         inputs.append(Spec.of(moved[-1], windows(spec, dim is not None)))
     outputs = tuple(map(batched_output, call.outputs))
-    return dataclasses.replace(call, shape=(size, *call.shape), inputs=tuple(inputs), outputs=outputs), moved
+    shape, indices = (size, *call.shape), tuple(Walk(offset, (0, *strides)) for offset, strides in call.indices)
+    return dataclasses.replace(call, shape=shape, inputs=tuple(inputs), outputs=outputs, indices=indices), moved

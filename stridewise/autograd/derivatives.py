@@ -99,7 +99,7 @@ def _sized(derived: _Derived, call: Call, seeds: Sequence[Spec]) -> Derivative:
     pool, (formula, operands, like, results) = [*call.inputs, *call.outputs, *seeds], derived
     inputs = tuple(pool[place] for place in operands)
     outputs = tuple(pool[place]._replace(strides=strides_like(*pool[place][:2])) for place in like)
-    computing = Call(formula, call.shape, inputs, outputs, call.device, call.reduced) if outputs else None
+    computing = Call(formula, call.shape, inputs, outputs, call.device, call.reduced, call.indices) if outputs else None
     return Derivative(computing, operands, results)
 
 

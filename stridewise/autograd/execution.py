@@ -79,11 +79,11 @@ def _bind(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
     return Runner(call, backend, run_one if len(allocators) == 1 else run_many)
 
 
-def bind_into(call: Call, operands: Sequence[Operand], target: Tensor, backend: str) -> Writer:
-    """A writer of the call's one output into an existing tensor. It leaves the version counter alone."""
+def bind_into(call: Call, operands: Sequence[Operand], targets: Sequence[Tensor], backend: str) -> Writer:
+    """A writer of the call's outputs into existing tensors. It leaves their version counters alone."""
     if resolve(backend, call.device)[0] == "eager":
-        return lambda tensors: evaluate_into(call, tensors[:-1], tensors[-1:])
-    return kernel_writer(call, operands, [memory_of(target, call.device)])
+        return lambda tensors: evaluate_into(call, tensors[: len(call.inputs)], tensors[len(call.inputs) :])
+    return kernel_writer(call, operands, [memory_of(target, call.device) for target in targets])
 
 
 def _allocator(spec: Spec, call: Call, operands: Sequence[Operand]) -> Callable[[Any], Tensor]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .dtypes import number_dtype
-from .graph import Formula, Number
+from .graph import INDEX, Formula, Number
 from .shapes import Shape
-from .windows import Window
+from .windows import Walk, Window
 
 Operand = Tensor | Number
 CPU = torch.device("cpu")
@@ -66,6 +66,7 @@ class Call:
     outputs: tuple[Spec, ...]
     device: torch.device
     reduced: tuple[int, ...] = ()  # the dimensions of a row, counted from the end
+    indices: tuple[Walk, ...] = ()  # the value of each "index" step, at each index of `shape`
     saved: tuple[int, ...] = ()  # the outputs that the backward reads instead of computing them again
     hidden: int = 0  # how many of the last outputs are there only for that
 
@@ -83,7 +84,8 @@ class Call:
                 if any(spec.window(nth, self.shape).moves[dim].stride for dim in self.reduced)
             )
 
-        return Varying(moving(self.inputs), moving(self.outputs)) if self.reduced else Varying()
+        indices = {(INDEX, nth) for nth, walk in enumerate(self.indices) if any(walk.strides[d] for d in self.reduced)}
+        return Varying(moving(self.inputs) | indices, moving(self.outputs)) if self.reduced else Varying()
 
 
 def resized(shape: Shape, dim: int, size: int) -> Shape:

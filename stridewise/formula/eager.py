@@ -13,7 +13,7 @@ from .graph import Number, Step
 from .primitives import PRIMITIVES
 from .reductions import REDUCTIONS
 from .shapes import Shape, broadcast_shape
-from .windows import Window
+from .windows import Walk, Window
 
 
 def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> tuple[Tensor, ...]:
@@ -101,6 +101,14 @@ def _fit(value: Tensor, call: Call, output: int, nth: int) -> Tensor:
     return value.to(spec.dtype)
 
 
+def _index(call: Call, walk: Walk, dtype: torch.dtype) -> Tensor:
+    total = torch.full((), walk.offset, dtype=dtype, device=call.device)
+    for inner, (size, stride) in enumerate(zip(call.shape[::-1], walk.strides[::-1], strict=True)):
+        if stride:
+            total = total + torch.arange(size, dtype=dtype, device=call.device).view(size, *[1] * inner) * stride
+    return total
+
+
 def _row_shape(call: Call) -> Shape:
     return tuple(size if dim in call.reduced else 1 for dim, size in enumerate(call.shape, -len(call.shape)))
 
@@ -146,7 +154,7 @@ def _result_steps(call: Call, read: Callable[[int, int], Operand], traced: bool)
         elif step.op == "cast":
             value = args[0].to(step.dtype)
         elif step.op == "index":
-            value = torch.arange(math.prod(_row_shape(call)), dtype=step.dtype, device=device).view(_row_shape(call))
+            value = _index(call, call.indices[step.detail[1]], step.dtype)
         elif step.op in (*REDUCTIONS, "softmax", "log_softmax"):
             value = _over_rows(call, step.op, args)
         elif step.op == ("checked_class" if traced else "attach"):

@@ -11,14 +11,15 @@ import torch
 from .dtypes import HALVES, compute_dtype
 
 Number = bool | int | float
+INDEX = -1  # in place of an operand, in the detail of an "index" step
 PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Step(NamedTuple):
-    op: str  # "input", "constant", "cast", "index" (in a row) or a primitive. tensor_graph.py and packing.py add more
+    op: str  # "input", "constant", "cast", "index" or a primitive. tensor_graph.py and packing.py add more
     args: tuple[int, ...]  # earlier steps
     dtype: torch.dtype
-    detail: Any = None  # (operand, window) of an input; the repr of a constant, which keeps -0.0 apart
+    detail: Any = None  # (operand, window) of an input or index; the repr of a constant, which keeps -0.0 apart
 
     @property
     def number(self) -> Number:

@@ -1,7 +1,8 @@
 """How a Python number enters an operation that computes in some dtype.
 
 In PyTorch an operand wraps or overflows, as in `x * 300`. A parameter, such as a bound, `alpha` or an exponent, must
-fit. Each rule here takes the dtype and the number, and returns the number that a formula reads.
+fit. Each rule here takes the dtype and the number, and returns the number that a formula reads. A rule leaves
+its own results alone, since PyTorch may be given them too.
 """
 
 import math
@@ -85,3 +86,15 @@ def upper_bound(dtype: torch.dtype, number: Number) -> Number:
             raise RuntimeError(f"the upper bound {number} is below every value of type {dtype}")
         number = min(number, torch.iinfo(dtype).max)
     return parameter(dtype, number)
+
+
+def width(dtype: torch.dtype, number: Number) -> Number:
+    if not 0 <= number <= torch.finfo(dtype).max:
+        raise RuntimeError(f"lambda must be in range [0, {torch.finfo(dtype).max}], but found {number}")
+    return number
+
+
+def nonzero_alpha(dtype: torch.dtype, alpha: Number) -> Number:
+    if alpha == 0:
+        raise RuntimeError("ZeroDivisionError: alpha cannot be 0 for CELU")
+    return parameter(dtype, alpha)

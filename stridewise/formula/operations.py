@@ -1,15 +1,14 @@
 """PyTorch's elementwise operations on typed values: promote, check, then emit primitives."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from . import conventions, numbers
+from . import activations, conventions, numbers
+from .activations import primitive
 from .dtypes import DIMENSIONED, HALVES, NUMBER, Kind, compute_dtype, floating, promote
 from .graph import PREDICATES, Value
-from .primitives import HALF_VARIANTS
 
 
 class TypedValue(NamedTuple):
@@ -18,21 +17,6 @@ class TypedValue(NamedTuple):
     value: Value
     dtype: torch.dtype
     priority: int
-
-
-def _primitive(name: str, dtype: torch.dtype, first: Value, *rest: Value) -> Value:
-    return first.graph.apply(HALF_VARIANTS[dtype].get(name, name) if dtype in HALVES else name, first, *rest)
-
-
-def _tanh_gelu(dtype: torch.dtype, x: Value) -> Value:
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
-    return x * _primitive("sigmoid", dtype, math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
-
-
-def _softplus(dtype: torch.dtype, x: Value, beta: Value, threshold: Value) -> Value:
-    linear = x * beta > threshold
-    # The inner `where` keeps an overflow in the unused branch out of the gradient.
-    return linear.where(x, _primitive("exp", dtype, linear.where(0, x * beta)).apply("log1p") * (1 / beta))
 
 
 def _strictly_inside(name: str, x: Value, *bounds: Value) -> Value:
@@ -44,6 +28,8 @@ def _strictly_inside(name: str, x: Value, *bounds: Value) -> Value:
 class Operation(NamedTuple):
     to_float: bool = False  # integer operands give the default floating dtype
     takes_bool: bool = True
+    takes_integers: bool = True
+    takes_floats: bool = True
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast runs it in fp32
     define: Callable[..., Value] | None = None  # (dtype, *values); by default the primitive of its name
@@ -75,17 +61,62 @@ OPERATIONS = {
         number_rules=(numbers.operand, numbers.subtracted),
     ),
     # PyTorch's `1 / x` goes through `reciprocal`, so autocast widens it, though not `torch.div(1, x)`.
-    "reflected_div": Operation(
-        to_float=True, autocasts=True, define=lambda dtype, b, a: _primitive("div", dtype, a, b)
-    ),
+    "reflected_div": Operation(to_float=True, autocasts=True, define=lambda dtype, b, a: primitive("div", dtype, a, b)),
     "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
-    "silu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("sigmoid", dtype, x)),
-    "gelu": Operation(to_float=True, define=lambda dtype, x: x * _primitive("normal_cdf", dtype, x)),
-    "tanh_gelu": Operation(to_float=True, define=_tanh_gelu),
+    "silu": Operation(to_float=True, define=lambda dtype, x: x * primitive("sigmoid", dtype, x)),
+    "gelu": Operation(to_float=True, define=lambda dtype, x: x * primitive("normal_cdf", dtype, x)),
+    "tanh_gelu": Operation(to_float=True, define=activations.tanh_gelu),
     "softplus": Operation(
-        to_float=True, promoted=1, autocasts=True, define=_softplus, number_rules=(numbers.parameter,) * 2
+        to_float=True, promoted=1, autocasts=True, define=activations.softplus, number_rules=(numbers.parameter,) * 2
     ),
     "lerp": Operation(to_float=True, number_rules=(numbers.operand, numbers.parameter)),
+}
+
+
+def _activation(define: Callable[..., Value], takes_integers: bool = False) -> Operation:
+    """Of one tensor, and numbers that must fit its dtype."""
+    rules = (numbers.parameter,) * 3
+    return Operation(takes_bool=False, takes_integers=takes_integers, promoted=1, define=define, number_rules=rules)
+
+
+def _whole(name: str) -> Operation:
+    return Operation(takes_bool=False, define=lambda dtype, x: x.apply(name) if dtype.is_floating_point else x)
+
+
+OPERATIONS |= {
+    **{name: _whole(name) for name in ("round", "floor", "ceil", "trunc")},
+    **dict.fromkeys(("exp2", "atan", "asinh", "acosh", "atanh", "erfc", "logit"), Operation(to_float=True)),
+    **dict.fromkeys(("copysign", "xlogy"), Operation(to_float=True)),
+    **dict.fromkeys(("log2", "log10", "tan", "asin", "acos", "sinh", "cosh"), Operation(to_float=True, autocasts=True)),
+    **dict.fromkeys(("hypot", "logaddexp"), Operation(takes_integers=False)),
+    **dict.fromkeys(("lshift", "rshift"), Operation(takes_bool=False, takes_floats=False)),
+    "frac": _activation(lambda dtype, x: x - x.apply("trunc")),
+    "round_to": _activation(activations.rounded)._replace(number_rules=()),
+    "clamped_logit": Operation(to_float=True, promoted=1, define=activations.logit),
+    "addcmul": Operation(
+        takes_bool=False,
+        promoted=3,
+        define=lambda dtype, a, b, c, value: a + value * b * c,
+        number_rules=(numbers.operand, numbers.operand, numbers.parameter),
+    ),
+    "addcdiv": Operation(
+        takes_integers=False,
+        promoted=3,
+        define=lambda dtype, a, b, c, value: a + primitive("div", dtype, value * b, c),
+        number_rules=(numbers.operand, numbers.operand, numbers.parameter),
+    ),
+    "nan_to_num": _activation(activations.nan_to_num)._replace(number_rules=()),
+    "scaled_where": _activation(lambda dtype, x, kept, scale: x * kept.equals(0).where(0, scale)),
+    "leaky_relu": _activation(lambda dtype, x, slope: (x > 0).where(x, x * slope)),
+    "threshold": _activation(lambda dtype, x, bound, value: (x <= bound).where(value, x), takes_integers=True),
+    "hardtanh": _activation(activations.hardtanh, takes_integers=True),
+    "hardsigmoid": _activation(activations.hardsigmoid),
+    "hardswish": _activation(lambda dtype, x: x * activations.hardsigmoid(dtype, x)),
+    "hardshrink": _activation(lambda dtype, x, width: ((x >= -width) & (x <= width)).where(0, x)),
+    "softshrink": _activation(activations.softshrink)._replace(number_rules=(numbers.width,)),
+    "tanhshrink": Operation(to_float=True, takes_bool=False, define=lambda dtype, x: x - x.apply("tanh")),
+    "celu": _activation(activations.celu)._replace(number_rules=(numbers.nonzero_alpha,)),
+    **{name: _activation(getattr(activations, name)) for name in ("elu", "mish", "log_sigmoid")},
 }
 
 
@@ -96,6 +127,8 @@ def result_dtype(name: str, kinds: Sequence[Kind], autocast: bool = False) -> to
     if name in ("sub", "sub_scaled") and torch.bool in (kinds[0][0], kinds[1][0]):
         raise NotImplementedError("Subtraction, the `-` operator, with a bool tensor is not supported: use `^` or `~`")
     if dtype == torch.bool and (not operation.takes_bool or (name == "pow" and kinds[1][1] != NUMBER)):
+        raise NotImplementedError(f"{name} is not implemented for {dtype}")
+    if not (operation.takes_floats if dtype.is_floating_point else operation.takes_integers):
         raise NotImplementedError(f"{name} is not implemented for {dtype}")
     if name in ("and", "or", "xor") and dtype.is_floating_point:
         raise NotImplementedError(f"bitwise {name} is not implemented for {dtype}")
@@ -127,9 +160,9 @@ def operate(name: str, dtype: torch.dtype, *operands: TypedValue) -> Value:
     if define := OPERATIONS[name].define:
         value = define(dtype, *values)
     elif name == "pow" and operands[1].priority == NUMBER and dtype.is_floating_point:
-        value = _primitive("pow_number", dtype, *values)
+        value = primitive("pow_number", dtype, *values)
     else:
-        value = _primitive(name, dtype, *values)
+        value = primitive(name, dtype, *values)
     if dtype == torch.bool or name in PREDICATES:
         return value.to(torch.bool)
     return value

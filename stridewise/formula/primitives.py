@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import conventions
 from .graph import Value
+from .random import random_bits
 
 Partials = tuple[Value | None, ...]
 
@@ -171,6 +172,9 @@ PRIMITIVES = {
     "clamp_max": Primitive(
         torch.clamp_max, "minimum({0}, {1})", lambda g, y, x, high: _one_bound(g, x > high, x < high, x.equals(high))
     ),
+    "fma": Primitive(
+        lambda a, b, c: torch.addcmul(c, a, b), "tl.fma({0}, {1}, {2})", lambda g, y, a, b, c: (g * b, g * a, g)
+    ),
     "lerp": Primitive(torch.lerp, "lerp({0}, {1}, {2})", lambda g, y, a, b, w: (g * (1 - w), g * w, g * (b - a))),
     "neg": Primitive(torch.neg, "negate({0})", lambda g, y, x: (-g,)),
     "abs": Primitive(torch.abs, "tl.abs({0})", lambda g, y, x: (g * x.apply("sign"),)),
@@ -192,6 +196,68 @@ PRIMITIVES = {
     "sigmoid": Primitive(torch.sigmoid, "sigmoid({0})", lambda g, y, x: (g * (1 - y) * y,), True),
     "tanh": Primitive(torch.tanh, "libdevice.tanh({0})", lambda g, y, x: (g * (1 - y * y),), True),
     "relu": Primitive(torch.relu, "maximum({0}, tl.zeros_like({0}))", lambda g, y, x: ((y <= 0).where(0, g),), True),
+}
+
+
+def _libdevice(name: str, slope: Callable[[Value, Value], Value] | None, spelling: str = "") -> Primitive:
+    """A function of one number. `slope` takes that and the result, and is None for steps."""
+    derivative = (lambda g, y, x: (g * slope(x, y),)) if slope else _zeros
+    return Primitive(getattr(torch, name), f"libdevice.{spelling or name}({{0}})", derivative)
+
+
+def _binary_cross_entropy(x: Tensor, y: Tensor) -> Tensor:
+    x, y = torch.broadcast_tensors(x, y)
+    return torch.nn.functional.binary_cross_entropy(x, y, reduction="none")
+
+
+PRIMITIVES |= {
+    **{name: _libdevice(name, None) for name in ("floor", "ceil", "trunc")},
+    "round": _libdevice("round", None, "rint"),
+    "exp2": _libdevice("exp2", lambda x, y: y * math.log(2)),
+    "log2": _libdevice("log2", lambda x, y: 1 / (x * math.log(2))),
+    "log10": _libdevice("log10", lambda x, y: 1 / (x * math.log(10))),
+    "tan": _libdevice("tan", lambda x, y: 1 + y * y),
+    "asin": _libdevice("asin", lambda x, y: (1 - x * x).apply("rsqrt")),
+    "acos": _libdevice("acos", lambda x, y: -(1 - x * x).apply("rsqrt")),
+    "atan": _libdevice("atan", lambda x, y: 1 / (1 + x * x)),
+    "sinh": _libdevice("sinh", lambda x, y: x.apply("cosh")),
+    "cosh": _libdevice("cosh", lambda x, y: x.apply("sinh")),
+    "asinh": _libdevice("asinh", lambda x, y: (x * x + 1).apply("rsqrt")),
+    "acosh": _libdevice("acosh", lambda x, y: (x * x - 1).apply("rsqrt")),
+    "atanh": _libdevice("atanh", lambda x, y: 1 / (1 - x * x)),
+    "erfc": _libdevice("erfc", lambda x, y: (-2 / math.sqrt(math.pi)) * (-(x * x)).apply("exp")),
+    "logit": Primitive(
+        torch.logit,
+        "libdevice.log(divide({0}, 1 - {0}))",
+        lambda g, y, x: (((x >= 0) & (x <= 1)).where(g / (x * (1 - x)).apply("abs"), math.nan),),
+    ),
+    "hypot": Primitive(torch.hypot, "libdevice.hypot({0}, {1})", lambda g, y, a, b: (g * (a / y), g * (b / y))),
+    "copysign": Primitive(
+        torch.copysign,
+        "libdevice.copysign({0}, {1})",
+        lambda g, y, a, b: (g * a.equals(0).where(0, y / a.equals(0).where(1, a)), _zeros(g, y, b)[0]),
+    ),
+    "xlogy": Primitive(
+        torch.xlogy,
+        "tl.where(({0} == 0) & ({1} == {1}), tl.zeros_like({0}), {0} * libdevice.log({1}))",
+        lambda g, y, a, b: ((a.equals(0) & (b <= 0)).where(0, g.apply("xlogy", b)), g * a / b),
+    ),
+    "logaddexp": Primitive(
+        torch.logaddexp,
+        "logaddexp({0}, {1})",
+        lambda g, y, a, b: (g * (a - b).apply("sigmoid"), g * (b - a).apply("sigmoid")),
+    ),
+    # Its logarithms stop at -100, and its slope where the probability is within 1e-12 of 0 or 1.
+    "binary_cross_entropy": Primitive(
+        _binary_cross_entropy,
+        "binary_cross_entropy({0}, {1})",
+        lambda g, y, x, t: (g * (x - t) / (x * (1 - x)).apply("maximum", 1e-12), -g * x.apply("logit")),
+    ),
+    "lshift": Primitive(torch.bitwise_left_shift, "shift_left({0}, {1})"),
+    "rshift": Primitive(torch.bitwise_right_shift, "shift_right({0}, {1})"),
+    # Of a seed and an index.
+    "random16": Primitive(functools.partial(random_bits, 16), "random_bits({0}, {1}, 16)"),
+    "random32": Primitive(functools.partial(random_bits, 32), "random_bits({0}, {1}, 32)"),
 }
 
 # What reductions need. Their `eager` also takes the dimensions and `keepdim`.

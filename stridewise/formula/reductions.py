@@ -23,7 +23,7 @@ def varying(formula: Formula, inputs: Container[tuple[int, int]]) -> list[bool]:
     varies: list[bool] = []
     for op, args, _, detail in formula.steps:
         inherited = op not in REDUCTIONS and any(varies[arg] for arg in args)
-        varies.append(inherited or op == "index" or (op == "input" and detail in inputs))
+        varies.append(inherited or (op in ("input", "index") and detail in inputs))
     return varies
 
 

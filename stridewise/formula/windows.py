@@ -21,6 +21,13 @@ class Move(NamedTuple):
     stride: int = 0  # 0 where the tensor is broadcast
 
 
+class Walk(NamedTuple):
+    """At index `i` of the call, a tensor is read at `offset + dot(i, strides)` in its row-major order."""
+
+    offset: int
+    strides: Shape
+
+
 class Window(NamedTuple):
     start: Shape  # an index of the tensor
     moves: tuple[Move, ...]  # for each dimension of the call

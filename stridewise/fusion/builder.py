@@ -11,11 +11,13 @@ from .refusal import BadArguments, Unknown
 from .spellings import KNOWN, name_of
 from .tensor_graph import Meta, Passed, TensorGraph, Traced
 from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots
+from .views import detach
 
 
 class Builder:
-    def __init__(self, node: Node, inputs: Sequence[Any]) -> None:
+    def __init__(self, node: Node, inputs: Sequence[Any], grad: bool) -> None:
         self.graph, self.node, self.calls = TensorGraph(), ROOT, 0
+        self._grad = grad  # the caller's mode
         self.values: list[Any] = []  # by slot
         self._slots: dict[Any, int] = {}
         self._settled = given_slots([earlier for earlier in node.path() if not earlier.metas])
@@ -33,7 +35,7 @@ class Builder:
     def extend(self, call: TorchCall, reads: int, inputs: Sequence[Any], line: str) -> Node:
         """The node of one more call, whose numbers follow the inputs so far. The caller then makes it `node`."""
         graph, parent, spelling = self.graph, self.node, KNOWN[call.func]
-        count = parent.inputs
+        count, earlier_writes = parent.inputs, len(graph.written)
 
         def number(pattern: Pattern) -> Passed:
             nonlocal count
@@ -44,6 +46,7 @@ class Builder:
         args, kwargs = call.arguments(self.values, number)
         name = name_of(call.func)
         graph.origin, graph.autocast, graph.rules = f"`{name}`{line}", call.autocast, []
+        graph.grad = call.grad >= self._grad
         try:
             with internals.unobserved():
                 returned = spelling.add(*args, **kwargs)
@@ -51,17 +54,31 @@ class Builder:
             raise TypeError(*error.args) from None
         except (TypeError, KeyError, AttributeError) as error:
             raise Unknown(f"`{name}` with these arguments") from error
+        if not graph.grad:
+            returned = (
+                type(returned)([*map(self._detached, returned)])
+                if isinstance(returned, tuple)
+                else self._detached(returned)
+            )
         self.calls += spelling.passes_numbers  # casts, views and reductions are free
         result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
         metas = tuple([x.meta for x in self.values[parent.slots :]])
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
         node.container = type(returned)
-        if reads & parent.dependent:
-            node.dependent |= node.new_slots
-            if spelling.writes(call.kwargs):
-                for slot, x in enumerate(self.values):
-                    node.dependent |= (isinstance(x, Traced) and x.root is returned.root) << slot
+        changed = node.new_slots
+        if writes := graph.written[earlier_writes:]:
+            changed |= sum(
+                1 << slot for slot, x in enumerate(self.values) if isinstance(x, Traced) and x.root in writes
+            )
+        node.dependent |= changed if reads & parent.dependent else 0
+        node.pending = parent.pending | (changed if writes or reads & parent.pending else 0)
         return node
+
+    def _detached(self, x: Any) -> Any:
+        """A result of a `no_grad` block."""
+        if x in self._slots or not isinstance(x, Traced):
+            return x
+        return detach(x) if x.views else Traced(self.graph, x.meta, x.value.apply("detach"))
 
     def _input(self, place: int, meta: Meta | None, given: Any) -> Traced | Passed | None:
         if meta is None or isinstance(given, torch.Tensor):

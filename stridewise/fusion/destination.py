@@ -20,7 +20,7 @@ from ..formula.dtypes import can_cast
 from ..formula.graph import subset
 from ..kernels.runner import Writer
 from .builtin import Builtin, Recorded, is_being_recorded, recorded, run
-from .checks import check_tensors
+from .checks import check_tensors, check_writable
 from .observer import Observation, observer
 from .operands import autocasts, left_to_torch, normalized, unsupported
 from .overlap import check_no_internal_overlap, is_same_memory, needs_copy, span
@@ -86,7 +86,7 @@ def _write(what: _Write, operands: tuple[Any, ...], target: Tensor) -> Tensor:
     if binding is None:
         found, call, writing = _prepare(what, operands, target)
         spans = (span(x) if isinstance(x, Tensor) and x.device == target.device else 0 for x in (*operands, target))
-        write = bind_into(writing, found.inputs(operands), target, requested_backend())
+        write = bind_into(writing, found.inputs(operands), [target], requested_backend())
         binding = _bindings.put((key, signature((*operands, target))), _Binding(found, call, write, tuple(spans)))
 
     start = target.data_ptr()
@@ -169,20 +169,9 @@ def _check_fit(
 
 def _check_autograd(name: str, operands: Sequence[Any], target: Tensor, in_place: bool) -> bool:
     """Raise what autograd would raise after the write. Returns whether the write must be recorded."""
-    if target.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-    if not _needs_grad(name, operands, target, in_place):
-        return False
-    if internals.is_protected_view(target):
-        raise RuntimeError(
-            f"{name}_(): this view cannot be modified inplace, since it was created in no_grad mode, by a function "
-            "that returns multiple views (such as chunk or unbind), or inside a custom Function"
-        )
-    base = internals.view_base(target)
-    if (base.is_leaf and base.requires_grad) or (target.is_leaf and target.requires_grad):
-        what = "a leaf Variable" if base is target else "a view of a leaf Variable"
-        raise RuntimeError(f"{what} that requires grad is being used in an in-place operation.")
-    return True
+    needs_grad = _needs_grad(name, operands, target, in_place)
+    check_writable(f"{name}_", target, needs_grad)
+    return needs_grad
 
 
 def _needs_grad(name: str, operands: Sequence[Any], target: Tensor, in_place: bool) -> bool:

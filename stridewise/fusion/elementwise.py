@@ -14,7 +14,7 @@ from ..formula.graph import PREDICATES, Step
 from ..formula.operations import OPERATIONS, operate, result_dtype, select
 from ..formula.shapes import Shape, broadcast_shape, dense_strides, result_strides, strides_like
 from .refusal import Unknown
-from .tensor_graph import Computed, Meta, Passed, Traced
+from .tensor_graph import Computed, Fixed, Meta, Passed, Traced, Written, same_elements
 
 
 def emit(name: str, *operands: Any) -> Traced:
@@ -25,8 +25,8 @@ def emit(name: str, *operands: Any) -> Traced:
         if type(x) is Traced or type(x) is Passed:
             graph = x.graph
             kinds.append(x.kind)
-        elif isinstance(x, (int, float)):
-            kinds.append(kind_of(x))
+        elif isinstance(x, (int, float, Fixed)):
+            kinds.append(kind_of(x.number if isinstance(x, Fixed) else x))
         else:
             raise Unknown(f"an operand of type {type(x).__name__}")
         metas.append(x.meta if type(x) is Traced else None)
@@ -51,7 +51,7 @@ def _typing(name: str, autocast: bool, *kinds: Kind) -> tuple[torch.dtype, list[
     if name == "where":
         return promote(kinds[1:]), [numbers.operand, numbers.branch, numbers.branch]
     rules = [numbers.operand, *OPERATIONS[name].number_rules]
-    return result_dtype(name, kinds, autocast), rules + [numbers.operand] * (len(kinds) - len(rules))
+    return result_dtype(name, kinds, autocast), (rules + [numbers.operand] * len(kinds))[: len(kinds)]
 
 
 def like(input: Traced, dtype: torch.dtype | None, memory_format: torch.memory_format | None = None) -> Meta:
@@ -81,7 +81,10 @@ def cast(input: Traced, dtype: torch.dtype) -> Traced:
     """An explicit cast starts from the value that PyTorch would hold, so a computed half is rounded first."""
     if dtype != input.meta.dtype:
         return Traced(input.graph, like(input, dtype), input.rounded.to(dtype))
-    _hold(input.root, input.root.rounded)  # PyTorch returns the tensor itself
+    root = input.root  # PyTorch returns the tensor itself
+    for written in root.written:
+        _hold(written.value, written.value.rounded)
+    _hold(root, root.rounded)
     return input
 
 
@@ -101,24 +104,56 @@ def overwrite(target: Traced, result: Traced) -> Traced:
     return copy_into(target, result)
 
 
+def fill(input: Traced, value: Any) -> Traced:
+    if isinstance(value, Traced) and value.meta.shape:
+        raise RuntimeError(f"fill_ only supports 0-dimension value tensor but got {len(value.meta.shape)} dimensions")
+    if isinstance(value, Traced):
+        value = input.graph.operand(
+            cast(value, input.meta.dtype), input.meta.shape, numbers.operand, input.meta.dtype
+        ).value
+        return Traced(input.graph, like(input, None), value)
+    return filled(input, value, like(input, None))
+
+
+def masked_fill(input: Traced, mask: Traced, value: Any) -> Traced:
+    if mask.meta.dtype != torch.bool:
+        raise RuntimeError(f"masked_fill only supports boolean masks, but got dtype {mask.meta.dtype}")
+    return clone(emit("where", mask, fill(input, value), input), memory_format=torch.contiguous_format)
+
+
 def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced:
+    if not isinstance(src, Traced):
+        src = fill(target, src)
     graph, root, (shape, _, dtype, device) = target.graph, target.root, target.meta
-    if root.is_input:
-        raise Unknown("an in-place operation on an argument or another real tensor: write it out of place")
-    if any(view.take is Tensor.detach for view in target.views):
-        raise Unknown("an in-place operation on a detached tensor")
     if common_device([target.meta, src.meta]) != device:
         raise Unknown("a copy to another device")
     if (written := broadcast_shape([shape, src.meta.shape])) != shape:
         raise RuntimeError(f"output with shape {list(shape)} doesn't match the broadcast shape {list(written)}")
     value = graph.operand(src if src.meta.dtype == dtype else cast(src, dtype), shape, numbers.operand, dtype).value
-    if any(view.strided for view in target.views):
-        new = Traced(graph, Meta(shape, dense_strides(shape), dtype, device), value)
-        write = functools.partial(_write_through, [view.take for view in target.views])
+    is_tracked = graph.grad and all(view.is_tracked for view in target.views)
+    views = tuple(view._replace(is_tracked=True) for view in target.views)
+    if dtype.is_floating_point and not is_tracked:  # autograd goes on seeing the old values
+        value = value.widen().apply("detach").apply("attach", root.through(views).widen())
+    new = Traced(graph, Meta(shape, dense_strides(shape) if views else root.meta.strides, dtype, device), value)
+    if any(view.strided for view in views):
+        write = functools.partial(_write_through, [view.take for view in target.views if view.is_tracked])
         written_part = Computed(write, (root.whole(), new.whole()), root.meta, "writes to part of a tensor")
         value = graph.add(Step("torch", (), dtype, written_part))
+    if root.is_input:
+        _note_write(root, Written(target.views, new, is_tracked, all(view.is_counted for view in views)))
     _hold(root, value)
+    graph.written.append(root)
     return target
+
+
+def _note_write(root: Traced, write: Written) -> None:
+    """It replaces the last ones, as far as it covers them."""
+    earlier, is_whole = list(root.written), same_elements(write.views, ())
+    while earlier and (is_whole or same_elements(earlier[-1].views, write.views)):
+        last = earlier.pop()
+        write = write._replace(is_tracked=write.is_tracked or last.is_tracked, versions=write.versions + last.versions)
+    views = tuple(view for view in write.views if view.is_tracked)
+    root.written = (*earlier, write._replace(views=views))
 
 
 def _hold(root: Traced, value: Any) -> None:

@@ -1,9 +1,12 @@
 """Torch calls that a recording does not take: they run for real if they do not depend on the function's arguments.
 
-Known operations on such values have been put off, so that they can join a kernel. Those are settled first.
+Known operations on such values have been put off, so that they can join a kernel. Those are settled first. If the call
+could see a write that has been put off, or change what a kernel has yet to read, all that was recorded is run first.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +17,7 @@ from .operands import tensors_in
 from .refusal import custom_function_frame, refuse, refuse_without_grad
 from .spellings import name_of
 from .stand_ins import StandIn
-from .tree import Node, replay
+from .tree import Node, given_slots, replay
 
 if TYPE_CHECKING:
     from .recording import Recording
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 _HINTS = {
     "setattr": "setting a tensor's attribute",
     "__bool__": "`if` on a tensor (`__bool__`): use `torch.where`",
-    "__setitem__": "assignment to an index (`__setitem__`)",
+    "__setitem__": "assignment to an index that is a tensor or a list (`__setitem__`)",
     "__float__": "a tensor's conversion to a Python number (`__float__`)",
     "__int__": "a tensor's conversion to a Python number (`__int__`)",
 }
@@ -39,19 +42,21 @@ def describe(func: Any) -> str:
 def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = tensors_in((args, kwargs))
     function = custom_function_frame() if recording.forward_grad > internals.is_forward_grad_enabled() else None
-    for x in tensors:
-        if id(x) in recording.nested or (type(x) is StandIn and recording.node.dependent >> recording.slot_of(x) & 1):
-            refuse_without_grad() if function else refuse(what)
+    if depends_on_arguments(recording, tensors):
+        refuse_without_grad() if function else refuse(what)
     if function and (given := [x for x in tensors + tensors_in(function.f_locals["args"]) if type(x) is StandIn]):
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
         return func(*args, **kwargs)
+    if _sees_pending_writes(recording, tensors):
+        _run_everything(recording)
     settle(recording)
     written = _written(func, args, kwargs)
     with internals.without_torch_functions():
+        if any(_share_storage(x, y) for x in written for y in _still_needed(recording)):
+            _run_everything(recording)
         read = _still_needed(recording)
-        if any(_share_storage(x, y) for x in written for y in read):
-            refuse(_READ_BEFORE)
+        read = [x for x in read if not any(_share_storage(x, y) for y in written)]
         versions = list(map(internals.version, read))
     result = func(*args, **kwargs)
     with internals.without_torch_functions():
@@ -69,8 +74,8 @@ def _inside_a_function(
 
     It also holds them, so they cannot be settled. The call gets copies.
     """
-    slots = sum({1 << recording.slot_of(x) for x in stand_ins})
-    if slots & recording.node.dependent or internals.is_transformed():
+    slots, tensors = _slots(recording, stand_ins), [*stand_ins, *tensors_in((args, kwargs))]
+    if slots & recording.node.dependent or internals.is_transformed() or _sees_pending_writes(recording, tensors):
         refuse_without_grad()
     values: dict[int, Any] = dict(recording.real)
     with internals.without_torch_functions():
@@ -82,10 +87,37 @@ def _inside_a_function(
     return func(*args, **kwargs)
 
 
+def depends_on_arguments(recording: "Recording", tensors: Sequence[Tensor]) -> bool:
+    return any(id(x) in recording.nested for x in tensors) or bool(
+        _slots(recording, tensors) & recording.node.dependent
+    )
+
+
 def settle(recording: "Recording") -> None:
     """Turn each stand-in that is still in use, and does not depend on the arguments, into the real tensor."""
-    slots = tuple(slot for slot in recording.held() if not recording.node.dependent >> slot & 1)
+    unsettled = recording.node.dependent | recording.node.pending
+    if slots := [slot for slot in recording.held() if not unsettled >> slot & 1]:
+        values = _make_real(recording, slots, _computing(recording, _mask(slots)), dict(recording.real))
+        recording.add_settled({slot: values[slot] for slot in slots})
 
+
+def keep_stored(recording: "Recording", returned: Sequence[Tensor]) -> None:
+    """At the end: what the function has stored away must become real, if it does not depend on the arguments."""
+    stored = _mask(recording.held()) & ~_slots(recording, returned) & ~recording.node.dependent
+    if stored and (stored & recording.node.pending or _sees_pending_writes(recording, ())):
+        _run_everything(recording)
+
+
+def _run_everything(recording: "Recording") -> None:
+    """In PyTorch, in the function's order. The recording starts afresh."""
+    node, first = recording.node, recording.root.slots
+    held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
+    given = {slot: recording.inputs[place] for slot, place in given_slots(node.path()).items()}
+    values = _make_real(recording, held, node.path(), given)
+    recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
+
+
+def _make_real(recording: "Recording", slots: Sequence[int], path: Sequence[Node], values: dict[int, Any]) -> Any:
     def made(slot: int, tensor: Tensor) -> Tensor:
         if slot not in slots:
             return tensor
@@ -93,11 +125,34 @@ def settle(recording: "Recording") -> None:
         torch.utils.swap_tensors(stand_in, internals.unknown_to_fake_mode(tensor))
         return stand_in
 
-    if slots:
-        values: dict[int, Any] = dict(recording.real)
-        with internals.without_torch_functions():
-            replay(_computing(recording, sum(1 << slot for slot in slots)), recording.inputs, values, made)
-            recording.add_settled({slot: values[slot] for slot in slots})
+    with internals.without_torch_functions():
+        replay(path, recording.inputs, values, made)
+    return values
+
+
+def _sees_pending_writes(recording: "Recording", tensors: Sequence[Tensor]) -> bool:
+    """Whether a call on these tensors would, or the settling before it."""
+    node = recording.node
+    if not node.pending:
+        return False
+    if _slots(recording, tensors) & node.pending:
+        return True
+    held = _mask(recording.held()) & ~(node.dependent | node.pending)
+    read = functools.reduce(operator.or_, (earlier.reads for earlier in _computing(recording, held)), 0)
+    given = {slot: recording.inputs[place] for slot, place in given_slots(node.path()).items()}
+    seen = [x for x in tensors if type(x) is not StandIn] + [x for slot, x in given.items() if read >> slot & 1]
+    with internals.without_torch_functions():
+        return any(_share_storage(x, y) for slot, y in given.items() if node.pending >> slot & 1 for x in seen)
+
+
+def _mask(slots: Iterable[int]) -> int:
+    return sum(1 << slot for slot in set(slots))
+
+
+def _slots(recording: "Recording", tensors: Sequence[Tensor]) -> int:
+    """Of those that have one."""
+    known = (recording.slot_of(x) if type(x) is StandIn else recording.slots.get(id(x)) for x in tensors)
+    return _mask(slot for slot in known if slot is not None)
 
 
 def _computing(recording: "Recording", slots: int) -> list[Node]:
@@ -113,9 +168,9 @@ def _computing(recording: "Recording", slots: int) -> list[Node]:
 def _still_needed(recording: "Recording") -> list[Tensor]:
     """The real tensors that the kernels may have yet to read."""
     path = recording.node.path()
-    slots = recording.node.dependent
+    slots = recording.node.dependent | recording.node.pending
     for node in path:
-        slots |= node.reads if node.reads & node.dependent else 0
+        slots |= node.reads if node.reads & (node.dependent | node.pending) else 0
     for node in _computing(recording, slots):
         slots |= node.reads
     arguments = [recording.inputs[place] for place in path[0].places]

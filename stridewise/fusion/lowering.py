@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
 from ..formula.saving import saving_activations
 from ..formula.shapes import Shape
-from .schedule import Schedule, Stage
+from .schedule import Schedule, Stage, Write
 from .splits import Source, Splits
 from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole
 from .windowing import TooWide, call_of
@@ -33,16 +33,26 @@ class _Task(NamedTuple):
 def lower(graph: TensorGraph, results: Sequence[Traced], may_save_outputs: bool) -> Schedule:
     lowering = _Lowering(graph, may_save_outputs)
     roots = {root: number for number, root in enumerate(dict.fromkeys(x.root for x in results))}
+    computed = [root for root in roots if not root.is_input]
+    written = [(root, write) for root in dict.fromkeys(graph.written) for write in root.written]
+    roots |= {write.value: number for number, (_, write) in enumerate(written, len(roots))}
     groups: dict[tuple[Shape, torch.device], list[Whole]] = {}
     origins: dict[Whole, str] = {}
-    for root, number in roots.items():
-        if not root.is_input:
-            groups.setdefault((root.meta.shape, root.meta.device), []).append(output := root.as_view_of_root(number))
-            origins[output] = graph.described[root.current.index].origin
+    for root in (*computed, *(write.value for _, write in written)):
+        groups.setdefault((root.meta.shape, root.meta.device), []).append(output := root.as_view_of_root(roots[root]))
+        origins[output] = graph.described[root.current.index].origin
     for nth, (outputs, reduced) in enumerate(_with_their_statistics(graph, groups)):
         reason = f"{origins[outputs[0]]} gives a result of another shape or device"
         lowering.add_call(outputs, reason if nth else None, reduced)
-    return lowering.schedule([lowering.splits.source(x.as_view_of_root(roots[x.root])) for x in results])
+    wanted = [*results, *(write.value for _, write in written)]
+    used, numbers, stages, places = lowering.ordered(
+        [lowering.splits.source(x.as_view_of_root(roots[x.root])) for x in wanted]
+    )
+    writes = tuple(
+        Write(root.given.step.detail[0], tuple(view.take for view in views), source, is_tracked, versions)  # type: ignore[union-attr]
+        for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
+    )
+    return Schedule(tuple(graph.tensors), used, numbers, stages, places[: len(results)], writes, bool(computed))
 
 
 def _with_their_statistics(
@@ -89,11 +99,11 @@ class _Lowering:
     def _come_first(self, operands: Sequence[Source], outputs: Sequence[Whole]) -> bool:
         """Whether a call reads only steps before all that it stores, so that no two calls can wait for each other."""
         steps = [x.step for x in operands if isinstance(x, Whole)]
-        computed = (index for index in steps if self.graph.steps[index].op not in ("input", "index"))
+        computed = (index for index in steps if self.graph.steps[index].op != "input")
         return max(computed, default=-1) < min(y.step for y in outputs)
 
-    def schedule(self, results: Sequence[Source]) -> Schedule:
-        """Add tasks for all that is still missing, and put them in order."""
+    def ordered(self, results: Sequence[Source]) -> tuple[Any, Any, tuple[Stage, ...], tuple[int, ...]]:
+        """Add the tasks that are missing. Returns the inputs, the numbers, the stages and the results' places."""
         needs: dict[Source, tuple[Source, ...]] = {}
         pending = list(results)
         while pending:
@@ -118,14 +128,14 @@ class _Lowering:
                 places |= {output: place for place, output in enumerate(task.outputs, count)}
                 count += len(task.work.outputs) if isinstance(task.work, Call) else 1
         wanted = tuple(places[source] for source in results)
-        return Schedule(tuple(self.graph.tensors), tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted)
+        return tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted
 
     def _add_task(self, whole: Whole) -> None:
         step = self.graph.steps[whole.step]
         if whole.views:
             take = functools.partial(functools.reduce, lambda x, view: view(x), whole.views)
             self.tasks[whole] = _Task(take, (self.splits.source(whole._replace(views=())),), (whole,))
-        elif step.op in ("torch", "index") and whole == self.splits.stored(whole.step):
+        elif step.op == "torch" and whole == self.splits.stored(whole.step):
             self._add_computed(whole, step.detail, f"{self.graph.described[whole.step].origin} {step.detail.why}")
         elif step.op in REDUCTIONS and whole == self.splits.stored(whole.step):
             alike = (index for index in sorted(self.splits.reasons) if self.graph.steps[index].detail == step.detail)

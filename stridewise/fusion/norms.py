@@ -18,7 +18,7 @@ from .views import shared_format
 
 def rms_norm(input: Traced, normalized_shape: Any, weight: Traced | None = None, eps: float | None = None) -> Traced:
     rows, x = _trailing_rows(input, normalized_shape, weight), input.value.widen()
-    scaled = x * _reciprocal_root(rows, rows.mean(x * x), torch.finfo(x.dtype).eps if eps is None else eps)
+    scaled = x * reciprocal_root(rows, rows.mean(x * x), torch.finfo(x.dtype).eps if eps is None else eps)
     return rows.elements(_affine(rows, scaled, weight, None), _keeping_channels_last(input))
 
 
@@ -31,7 +31,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Traced:
     rows = _trailing_rows(input, normalized_shape, weight, bias)
-    _require_dtypes(input, weight, bias)
+    require_dtypes(input, weight, bias)
     result = _affine(rows, _standardized(rows, input, eps), weight, bias)
     return rows.elements(result, like(input, None, torch.contiguous_format))
 
@@ -47,7 +47,7 @@ def group_norm(
     shape, _, _, device = input.meta
     require(len(shape) >= 2 and type(num_groups) is int and 0 < num_groups < math.prod(shape))
     require(shape[1] % num_groups == 0 and fit(input, shape[1:2], weight, bias))
-    _require_dtypes(input, weight, bias)
+    require_dtypes(input, weight, bias)
     channels = (num_groups, shape[1] // num_groups)
     rows = Rows(input.graph, (shape[0], *channels, math.prod(shape[2:])), device, (2, 3))
     result = _affine(rows, _standardized(rows, input, eps), weight, bias, (*channels, 1))
@@ -76,13 +76,13 @@ def fit(input: Traced, shape: Shape, *parameters: Traced | None) -> bool:
     return alike and input.meta.dtype.is_floating_point
 
 
-def _require_dtypes(input: Traced, *parameters: Traced | None) -> None:
+def require_dtypes(input: Traced, *parameters: Traced | None) -> None:
     """A half may have fp32 parameters."""
     dtypes, dtype = {x.meta.dtype for x in parameters if x is not None}, input.meta.dtype
     require(dtypes <= {dtype} or (dtype in HALVES and dtypes == {compute_dtype(dtype)}))
 
 
-def _reciprocal_root(rows: Rows, square: Value, eps: Any) -> Value:
+def reciprocal_root(rows: Rows, square: Value, eps: Any) -> Value:
     require(isinstance(eps, (int, float)))
     return (square + rows.graph.number(float(eps), square.dtype)).apply("rsqrt")
 
@@ -90,10 +90,11 @@ def _reciprocal_root(rows: Rows, square: Value, eps: Any) -> Value:
 def _standardized(rows: Rows, input: Traced, eps: Any) -> Value:
     x = input.value.widen()
     variance, centre = moments(rows, x)
-    return (x - centre) * _reciprocal_root(rows, variance, eps)
+    return (x - centre) * reciprocal_root(rows, variance, eps)
 
 
 def _affine(rows: Rows, x: Value, weight: Traced | None, bias: Traced | None, shape: Shape | None = None) -> Value:
-    if weight is not None:
-        x = x * rows.operand(weight, x.dtype, shape)
-    return x if bias is None else x + rows.operand(bias, x.dtype, shape)
+    scale, shift = (parameter and rows.operand(parameter, x.dtype, shape) for parameter in (weight, bias))
+    if scale and shift:
+        return x.apply("fma", scale, shift)
+    return x * scale if scale else x + shift if shift else x

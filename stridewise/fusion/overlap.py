@@ -1,5 +1,8 @@
 """Whether a tensor that is written shares memory with itself or with one that is read."""
 
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
 from torch import Tensor
 
 from ..formula.shapes import extent, is_dense
@@ -43,6 +46,18 @@ def needs_copy(source: Tensor, target: Tensor) -> bool:
             "the operation."
         )
     return True
+
+
+def any_share_memory(tensors: Sequence[Any], spans: Mapping[int, int], written: Container[int]) -> bool:
+    """Whether a written tensor shares memory with another, among those whose spans are given."""
+    reaching: list[tuple[int, int]] = []  # the ends and places of those that start earlier
+    for start, place in sorted([(tensors[place].data_ptr(), place) for place, size in spans.items() if size]):
+        reaching = [item for item in reaching if item[0] > start]
+        for _, other in reaching:
+            if (place in written or other in written) and _share_memory(tensors[place], tensors[other]):
+                return True
+        reaching.append((start + spans[place], place))
+    return False
 
 
 def _share_memory(*tensors: Tensor) -> bool:

@@ -2,14 +2,14 @@
 
 import math
 import traceback
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from sys import getrefcount
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import torch_internals as internals
 from ..autograd.execution import signature
@@ -20,9 +20,11 @@ from ..formula.numbers import is_large
 from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled, pop_function_mode, push_function_mode
 from . import independent
 from .builder import Builder
+from .chance import new_seed, random_integers
 from .observer import observer
-from .operands import autocast_devices, has_symbolic_sizes, unsupported
+from .operands import autocast_devices, has_symbolic_sizes, tensors_in, unsupported
 from .refusal import Unknown, refuse, refuse_without_grad, users_line
+from .rewrites import DRAWS, REWRITES
 from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
 from .stand_ins import ENDED, METADATA, StandIn
 from .tensor_graph import Meta
@@ -32,6 +34,7 @@ V = TypeVar("V")
 
 MAX_OPERATIONS = 1000
 _CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
+_OF_THE_OBJECT = ("__repr__", "grad", "requires_grad", "is_leaf")  # these need no values that are still to come
 _known_node, _known_spelling = nodes.get, KNOWN.get
 _UNHELD = (lambda items: getrefcount(items[0]))([object()])  # the references to what only a list holds
 _idle: list["Recording"] = []  # `pop` and `append` are atomic, so a thread has its recording to itself
@@ -47,7 +50,7 @@ def keep(section: Section[V], key: Any, value: V) -> V:
     return value if observer.get() else section.put(key, value)
 
 
-def begin(inputs: list[Any], signatures: Any, nested: Container[int] = ()) -> "Recording":
+def begin(inputs: list[Any], signatures: Any, nested: Collection[int] = ()) -> "Recording":
     """Start with these arguments in the first slots. `signatures` is None unless they are ordinary and unwatched.
 
     `nested` has the ids of more arguments, which the function is given as they are, inside its containers.
@@ -62,7 +65,7 @@ def begin(inputs: list[Any], signatures: Any, nested: Container[int] = ()) -> "R
     recording.grad, recording.forward_grad = modes = is_grad_enabled(), is_forward_grad_enabled()
     key = (signatures, get_default_dtype(), modes)
     recording.node = _known_node(key) or keep(nodes, key, ROOT.with_inputs([*map(recording.meta_of, inputs)], True))
-    recording.inputs, recording.nested = inputs, nested
+    recording.root, recording.inputs, recording.nested = recording.node, inputs, nested
     if len(recording.stand_ins) < len(inputs):
         recording.grow()
     return recording
@@ -73,15 +76,17 @@ class Recording(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.stand_ins: list[StandIn] = []  # by slot
-        self.node = ROOT
+        self.node = self.root = ROOT  # the latter has only the arguments
         self.grad = self.forward_grad = True  # the caller's modes
         self.inputs: list[Any] = []  # by place: tensors and numbers, in the order in which they were met
-        self.nested: Container[int] = ()
+        self.nested: Collection[int] = ()
         self.slots: dict[int, int] = {}  # of the real tensors that the function itself holds, by id
         self.real: dict[int, Tensor] = {}  # those tensors, by slot
         self.builder: Builder | None = None
         self.level = 0  # of `torch.func`, outside the function
         self.is_traced = False
+        self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
+        self.kept: list[Tensor] = []  # so that their ids stay theirs
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         push_function_mode(self)
@@ -102,8 +107,8 @@ class Recording(TorchFunctionMode):
             for slot in self.held():
                 vars(self.release(slot))["recording"] = ENDED
         self.inputs, self.nested, self.builder, self.level, self.is_traced = [], (), None, 0, False
-        if self.real:
-            self.slots, self.real = {}, {}
+        if self.real or self.kept or self.draws:
+            self.slots, self.real, self.draws, self.kept = {}, {}, {}, []
         _idle.append(self)
 
     def held(self) -> list[int]:
@@ -185,9 +190,41 @@ class Recording(TorchFunctionMode):
             if type(args[0]) is StandIn:
                 return METADATA[name](args[0].recording.meta(args[0].slot), *args[1:], **kwargs)
             return func(*args, **kwargs)
-        if name == "__repr__":
-            return func(*args, **kwargs)
+        if (
+            name in _OF_THE_OBJECT
+            and func.__name__ != "__set__"
+            and args
+            and (given := self._given(args[0])) is not None
+        ):
+            return func(given, *args[1:], **kwargs)
+        if func in REWRITES and (result := self._rewritten(func, args, kwargs)) is not NotImplemented:
+            return result
         return independent.run(self, independent.describe(func), func, args, kwargs)
+
+    def _given(self, x: Tensor) -> Tensor | None:
+        """The real tensor that this is, or that it stands for as an argument."""
+        if type(x) is not StandIn:
+            return x
+        return self.inputs[x.slot] if x.recording is self and x.slot < self.root.slots else None
+
+    def _rewritten(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A draw for a tensor that no argument leads to is PyTorch's.
+        if func in DRAWS and not independent.depends_on_arguments(self, tensors_in((args, kwargs))):
+            return NotImplemented
+        with self:
+            return REWRITES[func](self._draw, *args, **kwargs)
+
+    def _draw(self, like: Tensor, is_coarse: bool) -> Tensor:
+        seed, count = self.draws.get(like.device) or (new_seed(like.device), 0)
+        self.draws[like.device] = seed, count + 1
+        return handle_torch_function(random_integers, (like, seed), like, seed, count, is_coarse)  # type: ignore[no-any-return]
+
+    def restart(self, dependent: Sequence[Tensor]) -> None:
+        """All that was recorded has now been run. These real tensors, which it made or wrote, count as arguments."""
+        self.kept += dependent
+        self.nested = {*self.nested, *map(id, dependent)}
+        self.node, self.builder, self.slots, self.real = self.root, None, {}, {}
+        del self.inputs[self.root.inputs :]
 
     def _pattern(self, x: Any, spelling: Spelling, numbers: list[Any]) -> Pattern:
         kind = type(x)
@@ -253,7 +290,7 @@ class Recording(TorchFunctionMode):
 
     def built(self) -> Builder:
         if self.builder is None:
-            self.builder = Builder(self.node, self.inputs)
+            self.builder = Builder(self.node, self.inputs, self.grad)
         elif self.builder.node is not self.node:
             self.builder.catch_up(self.node, self.inputs)
         return self.builder
@@ -264,12 +301,12 @@ class Recording(TorchFunctionMode):
         reads = call.reads
         real = {slot: x for slot, x in self.real.items() if reads >> slot & 1}
         is_dependent = reads & self.node.dependent
-        if self.grad > call.grad or self.forward_grad > call.forward_grad:
+        if self.forward_grad > call.forward_grad:
             return refuse_without_grad() if is_dependent else keep(nodes, key, NOT_RECORDED)
         if not is_dependent:
             has_subclass = any(type(x) not in internals.ORDINARY_TYPES for x in real.values())
             is_tracked = self.is_traced and not observer.get()  # a tracer would lose a tensor that `settle` swapped
-            if has_subclass or is_tracked or not reads or KNOWN[call.func].writes(call.kwargs):
+            if has_subclass or is_tracked or not reads or self._writes_a_counter(call):
                 return keep(nodes, key, NOT_RECORDED)
         try:
             if any(self.meta(slot) is None for slot in real):
@@ -289,6 +326,12 @@ class Recording(TorchFunctionMode):
             raise
         builder.node = keep(nodes, key, node)
         return builder.node
+
+    def _writes_a_counter(self, call: TorchCall) -> bool:
+        """Such as an optimizer's step, which Python is about to read."""
+        target = self.meta(call.args[0]) if call.args and type(call.args[0]) is int else None
+        is_small = target is None or math.prod(target.shape) == 1 or not target.dtype.is_floating_point
+        return KNOWN[call.func].writes(call.kwargs) and is_small and not call.reads & self.node.pending
 
 
 def _may_be_a_size(meta: Meta | None) -> bool:

@@ -8,6 +8,10 @@ from typing import NoReturn
 from torch.autograd import Function
 
 _LIBRARIES = ("torch", "stridewise")
+_ADVICE = (
+    "Move this step out of the fused function: pass its result in as an argument, or fuse the parts before and after "
+    "it separately. docs/fusion.md lists the operations that fuse."
+)
 
 
 class Unknown(Exception):
@@ -22,20 +26,22 @@ def refuse(what: str, frame: FrameType | None = None) -> NoReturn:
     path, line = users_line(frame)
     source = linecache.getline(path, line).strip()
     # Not a TypeError, which Python's operators would replace with their own message.
-    raise NotImplementedError(f'sw.fuse cannot fuse {what}\n  File "{path}", line {line}\n    {source}') from None
+    raise NotImplementedError(
+        f'sw.fuse cannot fuse {what}\n  File "{path}", line {line}\n    {source}\n{_ADVICE}'
+    ) from None
 
 
 def refuse_without_grad() -> NoReturn:
     """For a block that turned autograd off. A custom backward would silently be lost."""
     if frame := custom_function_frame():
         refuse(f"the custom `autograd.Function` `{frame.f_locals['cls'].__name__}`", frame)
-    refuse("a `no_grad` or `inference_mode` block: use `detach`")
+    refuse("an `inference_mode` block: use `no_grad`")
 
 
 def custom_function_frame() -> FrameType | None:
     """That of `Function.apply`, if the fused function is inside one."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != f"{__package__}.fuse":
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.running":
         if frame.f_code is Function.apply.__code__:
             return frame
         frame = frame.f_back

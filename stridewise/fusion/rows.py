@@ -1,6 +1,5 @@
 """A tensor of a graph seen as rows along some of its dimensions, for writing reductions and what is made of them."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from ..formula import reductions
 from ..formula.dtypes import HALVES, compute_dtype
 from ..formula.graph import Step, Value
 from ..formula.shapes import Shape, dense_strides
-from .tensor_graph import Computed, Meta, Reduced, Strided, TensorGraph, Traced
+from .tensor_graph import Meta, Reduced, Strided, TensorGraph, Traced
 
 
 class Rows:
@@ -41,15 +40,7 @@ class Rows:
 
     def index(self) -> Value:
         """Each element's position in its row."""
-        dtype = torch.int32 if self.length < 2**31 else torch.int64
-        if self.length == 1:
-            return self.graph.constant(0, dtype)
-        meta = Meta((self.length,), (1,), dtype, self.device)
-        arange = functools.partial(torch.arange, self.length, dtype=dtype, device=self.device)
-        index = self.graph.add(
-            Step("index", (), dtype, Computed(arange, (), meta, "needs positions in a row of several pieces"))
-        )
-        self.graph.describe(index, meta)
+        index = self.graph.index(self.length, self.device)
         row_shape = tuple(size if dim in self.dims else 1 for dim, size in enumerate(self.shape))
         return self.graph.view(index, Strided.broadcasting(row_shape, self.shape), self.device)
 

@@ -29,12 +29,22 @@ class Stage(NamedTuple):
     reason: str | None = None  # why it is not part of another
 
 
+class Write(NamedTuple):
+    place: int  # among the recording's inputs
+    views: tuple[Callable[[Tensor], Tensor], ...]
+    source: int  # the place of its new values in the pool
+    is_tracked: bool  # by autograd
+    versions: int  # by how many the version counter goes up
+
+
 class Schedule(NamedTuple):
     tensors: tuple[int, ...]  # places among the recording's inputs, even of those that give only a shape
     used: tuple[int, ...]  # the inputs that its stages read
     numbers: tuple[Number, ...]  # that the recording fixed, such as a row's length
     stages: tuple[Stage, ...]
     results: tuple[int, ...]  # places in the pool
+    writes: tuple[Write, ...]  # which come last; see writes.py
+    computes_results: bool  # rather than only returning inputs and their views
 
     def bind(self, inputs: Sequence[Any], backend: str) -> Callable[[tuple[Any, ...]], Outputs]:
         """The quickest way to run it on ordinary tensors with the signature of these, while nothing is watching."""
@@ -67,7 +77,7 @@ class Schedule(NamedTuple):
         """Whether its calls only broadcast their inputs, so that any kind of tensor can evaluate their formulas."""
         return all(
             isinstance(call, Call)
-            and not any(step.op in REDUCTIONS for step in call.formula.steps)
+            and not any(step.op in (*REDUCTIONS, "index") for step in call.formula.steps)
             and not any(spec.windows for spec in call.inputs + call.outputs)
             and broadcast_shape([spec.shape for spec in call.inputs]) == call.shape
             for call, _, _ in self.stages
@@ -76,8 +86,11 @@ class Schedule(NamedTuple):
     def evaluate(self, inputs: Sequence[Any]) -> Outputs:
         return self._run(functools.partial(evaluate, traced=True), inputs)
 
+    def pool(self, inputs: Sequence[Any]) -> list[Any]:
+        return [*[inputs[place] for place in self.used], *self.numbers]
+
     def _run(self, run_call: Callable[..., Outputs], inputs: Sequence[Any], tell: Any = None) -> Outputs:
-        pool: list[Any] = [*[inputs[place] for place in self.used], *self.numbers]
+        pool = self.pool(inputs)
         for stage in self.stages:
             operands = [pool[place] for place in stage.operands]
             if tell:

@@ -78,6 +78,8 @@ def _split_axis(call: Call, placed: Sequence[tuple[Any, Spec]]) -> int | None:
             axes.add(next((axis for axis, (dim, stride) in enumerate(moves) if stride and dim == placement.dim), -1))
     if len(axes) > 1 or -1 in axes or any(dim + len(call.shape) in axes for dim in call.reduced):
         raise NotLocal
+    if any(walk.strides[axis] for walk in call.indices for axis in axes):
+        raise NotLocal
     return axes.pop() if axes else None
 
 

@@ -1,5 +1,6 @@
 """The torch functions, methods and operators that a recording knows, by name."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import torch_internals as internals
+from ..formula.dtypes import number_dtype
 from ..formula.operations import OPERATIONS
-from . import losses, norms, reductions, views
+from . import chance, distances, layers, losses, norms, reductions, views
 from .by_torch import ours_or_torchs
-from .elementwise import cast, clone, copy_into, emit, filled, like, overwrite
+from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite
 from .refusal import Unknown
-from .tensor_graph import Traced
+from .tensor_graph import Fixed, Traced
 
 
 class Spelling(NamedTuple):
@@ -28,7 +30,11 @@ class Spelling(NamedTuple):
         return self.in_place or ("inplace", (bool, True)) in keywords
 
 
-KNOWN: dict[Callable[..., Any], Spelling] = {}  # filled as functions are met
+# PyTorch's functions are added as they are met.
+KNOWN: dict[Callable[..., Any], Spelling] = {
+    chance.random_integers: Spelling(chance.add_random_integers, True),
+    chance.scaled_where: Spelling(partial(emit, "scaled_where"), True),
+}
 # Another library's `relu` is not PyTorch's.
 _TORCHS_OWN = {
     id(value): value
@@ -49,7 +55,7 @@ def spelling_of(func: Any) -> Spelling | None:
     if id(func.__self__ if is_getter else func) not in _TORCHS_OWN and not internals.is_aten_operator(func):
         return None
     base = "where_method" if func is Tensor.where else name.strip("_")
-    in_place, reflected = name.endswith("_") and not name.startswith("_"), name.startswith("__r")
+    in_place, reflected = name.endswith("_") and not name.startswith("_"), name.startswith("__r") and base != "rshift"
     if name.startswith("__i") and base[1:] in _OF_VALUES:
         base, in_place = base[1:], True
     if reflected:
@@ -58,9 +64,14 @@ def spelling_of(func: Any) -> Spelling | None:
         return KNOWN.setdefault(func, Spelling(copy_into, True, in_place=True))
     if base in _OF_VALUES:
         add = partial(_of_values, _OF_VALUES[base], reflected, in_place)
-        return KNOWN.setdefault(func, Spelling(add, True, (2, 3) if base == "pow" else (), in_place))
-    if name in _REDUCING:
-        return KNOWN.setdefault(func, Spelling(partial(ours_or_torchs, *_REDUCING[name], func), False))
+        return KNOWN.setdefault(
+            func,
+            Spelling(
+                add, base not in ("round", "special_round", "hardtanh"), (2, 3) if base == "pow" else (), in_place
+            ),
+        )
+    if name in _LAYERS:
+        return KNOWN.setdefault(func, Spelling(partial(ours_or_torchs, *_LAYERS[name], func), False))
     if in_place or name in ("__bool__", "__int__", "__float__") or not (base in _OF_SHAPES or base in views.VIEWS):
         return None
     return KNOWN.setdefault(func, Spelling(_OF_SHAPES.get(base) or partial(views.view, func), False))
@@ -101,8 +112,10 @@ def _to(
 
 
 def _full_like(
-    input: Traced, fill_value: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None
+    input: Traced, fill_value: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **others: Any
 ) -> Traced:
+    if any(x not in (False, torch.strided) for x in others.values()):
+        raise Unknown("a new tensor that requires grad, or is pinned or sparse")
     _check_device(input, device)
     return filled(input, fill_value, like(input, _PYTHON_TYPES.get(dtype, dtype), memory_format))
 
@@ -119,6 +132,37 @@ def _clamp(input: Traced, min: Any = None, max: Any = None) -> Traced:
     if min is None or max is None:
         return emit("clamp_max", input, max) if min is None else emit("clamp_min", input, min)
     return emit("clamp", input, min, max)
+
+
+def _floats(input: Traced) -> bool:
+    return input.meta.dtype.is_floating_point
+
+
+def _round(input: Traced, *, decimals: int | None = None) -> Traced:
+    if decimals is None:
+        return emit("round", input)
+    return emit("round_to", input, Fixed(math.copysign(10.0 ** abs(decimals), decimals), torch.float64))
+
+
+def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
+    bounds = [Fixed(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
+    if isinstance(min_val, (int, float)) and isinstance(max_val, (int, float)) and min_val > max_val:
+        raise ValueError("min_val cannot be greater than max_val")
+    return emit("hardtanh", input, *bounds)
+
+
+def _log_sigmoid(input: Traced) -> Traced:
+    result = emit("log_sigmoid", input)
+    return clone(result, memory_format=torch.contiguous_format) if input.meta.device.type == "cpu" else result
+
+
+def _nan_to_num(input: Traced, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Traced:
+    if not _floats(input):
+        return clone(input)
+    defaults = zip(
+        (nan, posinf, neginf), (0.0, torch.finfo(input.meta.dtype).max, torch.finfo(input.meta.dtype).min), strict=True
+    )
+    return emit("nan_to_num", input, *(default if x is None else x for x, default in defaults))
 
 
 def _invert(input: Traced) -> Traced:
@@ -154,6 +198,7 @@ _OF_SHAPES: dict[str, Callable[..., Any]] = {
     "stack": views.stack,
     "repeat_interleave": views.repeat_interleave,
     "detach": views.detach,
+    "data": views.data,
     "clone": clone,
     "to": _to,
     "type": lambda input, dtype: _to(input, dtype),
@@ -172,6 +217,27 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "isnan": lambda input: emit("ne", input, input),
     "gelu": lambda input, approximate="none": emit({"none": "gelu", "tanh": "tanh_gelu"}[approximate], input),
     "softplus": lambda input, beta=1.0, threshold=20.0: emit("softplus", input, beta, threshold),
+    "leaky_relu": lambda input, negative_slope=0.01: emit("leaky_relu", input, negative_slope),
+    "elu": lambda input, alpha=1.0, scale=1.0, input_scale=1.0: emit("elu", input, alpha, scale, input_scale),
+    "selu": lambda input: emit("elu", input, 1.6732632423543772, 1.0507009873554805, 1.0),
+    "celu": lambda input, alpha=1.0: emit("celu", input, alpha),
+    "hardtanh": _hardtanh,
+    "softsign": lambda input: emit("div", input, emit("add", emit("abs", input), 1)),
+    "log_sigmoid": _log_sigmoid,
+    "relu6": lambda input: emit("hardtanh", input, 0, 6),
+    "hardshrink": lambda input, lambd=0.5: emit("hardshrink", input, lambd),
+    "softshrink": lambda input, lambd=0.5: emit("softshrink", input, lambd),
+    "threshold": lambda input, threshold, value: emit("threshold", input, threshold, value),
+    "round": _round,
+    "logit": lambda input, eps=None: emit("logit", input) if eps is None else emit("clamped_logit", input, eps),
+    "addcmul": lambda input, tensor1, tensor2, *, value=1: emit("addcmul", input, tensor1, tensor2, value),
+    "addcdiv": lambda input, tensor1, tensor2, *, value=1: emit("addcdiv", input, tensor1, tensor2, value),
+    "nan_to_num": _nan_to_num,
+    "isinf": lambda input: emit("eq", emit("abs", input), math.inf) if _floats(input) else emit("ne", input, input),
+    "isfinite": lambda input: emit("lt", emit("abs", input), math.inf) if _floats(input) else emit("eq", input, input),
+    "masked_fill": masked_fill,
+    "fill": fill,
+    "zero": lambda input: fill(input, 0),
     "clamp": _clamp,
     "where": partial(_direct, "where"),
     "where_method": lambda input, condition, other: emit("where", condition, input, other),
@@ -182,7 +248,7 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "full_like": _full_like,
 }
 # Each with the ATen operator whose autocast it follows.
-_REDUCING: dict[str, tuple[Callable[..., Any], str]] = {
+_LAYERS: dict[str, tuple[Callable[..., Any], str]] = {
     "sum": (reductions.total, "sum"),
     "mean": (reductions.mean, "mean"),
     **{name: (partial(reductions.extremum, name), name) for name in ("amax", "amin")},
@@ -203,6 +269,13 @@ _REDUCING: dict[str, tuple[Callable[..., Any], str]] = {
     },
     **{name: (getattr(norms, name), name) for name in ("rms_norm", "layer_norm", "group_norm")},
     **{name: (getattr(losses, name), "nll_loss") for name in ("nll_loss", "cross_entropy")},
+    "softmin": (partial(layers.softmin, partial(reductions.softmax, "softmax")), "softmax.int"),
+    **{name: (getattr(layers, name), name) for name in ("glu", "prelu", "batch_norm", "pad", "constant_pad_nd")},
+    **{
+        name: (getattr(distances, name), name)
+        for name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
+    },
+    **{name: (getattr(distances, name), name) for name in ("binary_cross_entropy", "binary_cross_entropy_with_logits")},
 }
 _ALIASES = {
     "sub": "subtract",
@@ -219,6 +292,11 @@ _ALIASES = {
     "expm1": "special_expm1",
     "log1p": "special_log1p",
     "clamp": "clip",
+    **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{name: f"special_{name}" for name in ("exp2", "erfc", "logit", "xlogy", "round")},
+    "trunc": "fix",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
     "invert": "bitwise_not",
     "positive": "pos",
     "lt": "less",

@@ -18,12 +18,12 @@ class Splits:
         self.reasons[index] = f"{self.graph.described[index].origin} {why}"
 
     def is_stored(self, index: int) -> bool:
-        return index in self.reasons or self.graph.steps[index].op in ("input", "torch", "index")
+        return index in self.reasons or self.graph.steps[index].op in ("input", "torch")
 
     def stored(self, index: int) -> Whole:
         """The real tensor from which calls read a step."""
         step = self.graph.steps[index]
-        if step.op in ("cat", "torch", "index"):
+        if step.op in ("cat", "torch"):
             return Whole(index, (step.detail.by_torch if step.op == "cat" else step.detail).meta)
         meta = self.graph.described[index].meta
         if step.op != "input":  # in the step's own dtype, so that the split rounds nothing

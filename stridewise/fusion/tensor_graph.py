@@ -5,7 +5,7 @@ So a reshape needs no step, and a broadcast needs one.
 
 - "view" takes elements from its argument, at an offset and strides (`Strided`).
 - "cat" joins its arguments (`Joined`).
-- "torch" is computed by PyTorch, between two calls (`Computed`). So is "index", unless a call can count its own row.
+- "torch" is computed by PyTorch, between two calls (`Computed`).
 
 A reduction takes each run of as many elements as a row has (`Reduced`).
 """
@@ -66,6 +66,8 @@ class Strided(NamedTuple):
 class View(NamedTuple):
     strided: Strided | None
     take: Callable[[Tensor], Tensor]  # the same view of a real tensor
+    is_tracked: bool = True  # by autograd
+    is_counted: bool = True  # whether a write through it changes the version
 
 
 class Whole(NamedTuple):
@@ -113,6 +115,15 @@ class Described(NamedTuple):
     origin: str  # the torch call that made it, for `explain`
 
 
+class Written(NamedTuple):
+    """New values for a view of an input."""
+
+    views: tuple[View, ...]
+    value: Traced
+    is_tracked: bool
+    versions: int  # how many in-place operations gave them
+
+
 class NumberRule(NamedTuple):
     """How the number at a place among the inputs is checked and converted, on every call."""
 
@@ -143,10 +154,12 @@ class Passed:
 class Traced:
     """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
 
-    __slots__ = ("_root", "current", "graph", "is_input", "kind", "meta", "views")
+    __slots__ = ("_root", "current", "given", "graph", "kind", "meta", "views", "written")
 
     def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
-        self.graph, self.meta, self.current, self.is_input = graph, meta, current, is_input
+        self.graph, self.meta, self.current = graph, meta, current
+        self.given = current if is_input else None  # an input's values before any write
+        self.written: tuple[Written, ...] = ()  # to an input, in order
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
         self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
@@ -157,11 +170,21 @@ class Traced:
         return self._root or self
 
     @property
+    def is_input(self) -> bool:
+        return self.given is not None
+
+    @property
     def value(self) -> Value:
         """A computed half is still in fp32, unrounded."""
-        value = (self._root or self).current
-        for view in self.views:
-            if view.take is Tensor.detach:
+        return (self._root or self).through(self.views)
+
+    def through(self, views: tuple[View, ...]) -> Value:
+        """The value of these views of a root."""
+        value = self.current
+        if self.written and same_elements((last := self.written[-1]).views, views):
+            value, views = last.value.current, tuple(view._replace(strided=None) for view in views)
+        for view in views:
+            if not view.is_tracked:
                 value = value.apply("detach")
             value = self.graph.view(value, view.strided, self.meta.device)
         return value
@@ -179,14 +202,22 @@ class Traced:
     def as_view_of_root(self, result: int | None = None) -> Whole:
         root = self.root
         views = tuple(view.take for view in self.views)
-        return Whole(root.rounded.index, root.meta, views, None if root.is_input else result)
+        return (
+            Whole(root.given.index, root.meta, views)
+            if root.given
+            else Whole(root.rounded.index, root.meta, views, result)
+        )
 
     def whole(self) -> Whole:
         """Its own elements, in any layout, for PyTorch to read."""
-        if self.root.is_input:
+        if self.root.is_input and not self.root.written:
             return self.as_view_of_root()
         meta = self.meta._replace(strides=dense_strides(self.meta.shape)) if self.views else self.meta
         return Whole(self.rounded.index, meta)
+
+
+def same_elements(a: tuple[View, ...], b: tuple[View, ...]) -> bool:
+    return [view.strided for view in a if view.strided] == [view.strided for view in b if view.strided]
 
 
 class TensorGraph(Graph):
@@ -198,6 +229,8 @@ class TensorGraph(Graph):
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
         self.autocast: tuple[str, ...] = ()  # the types of device on which autocast is on for it
+        self.grad = True  # False inside a `no_grad` block
+        self.written: list[Traced] = []  # the root of each write, in order
         self._varies: list[bool] = []
         self._last_reductions: list[int] = []
         self._answers: dict[tuple[Any, ...], Any] = {}
@@ -242,6 +275,13 @@ class TensorGraph(Graph):
     def number(self, number: Number, dtype: torch.dtype) -> Value:
         return self.add(Step("input", (), number_dtype(number), (Fixed(number, dtype), 0))).to(dtype)
 
+    def index(self, length: int, device: torch.device) -> Value:
+        """The numbers from 0, without memory."""
+        dtype = torch.int32 if length < 2**31 else torch.int64
+        index = self.add(Step("index", (), dtype, (length, device)))
+        self.describe(index, Meta((length,), (1,), dtype, device))
+        return index
+
     def view(self, value: Value, strided: Strided | None, device: torch.device) -> Value:
         if strided is None or not self.varies(value.index):
             return value
@@ -250,7 +290,9 @@ class TensorGraph(Graph):
             self.describe(viewed, Meta(strided.shape, dense_strides(strided.shape), value.dtype, device))
         return viewed
 
-    def operand(self, x: Traced | Passed | Number, shape: Shape, rule: numbers.Rule, dtype: torch.dtype) -> TypedValue:
+    def operand(
+        self, x: Traced | Passed | Fixed | Number, shape: Shape, rule: numbers.Rule, dtype: torch.dtype
+    ) -> TypedValue:
         """A tensor broadcast to `shape`, or a number by its rule for an operation in `dtype`."""
         if isinstance(x, Traced):
             value, own = x.value, x.meta.shape
@@ -262,5 +304,7 @@ class TensorGraph(Graph):
             if x.is_large or rule is not numbers.operand:
                 self.rules.append(NumberRule(x.place, rule, dtype))
             return TypedValue(value, *x.kind)
+        if isinstance(x, Fixed):
+            return TypedValue(self.number(number := rule(dtype, x.number), number_dtype(number)), x.dtype, NUMBER)
         number = rule(dtype, x)
         return TypedValue(self.constant(number, number_dtype(number)), number_dtype(x), NUMBER)

@@ -58,6 +58,7 @@ class Node:
     result: int | tuple[int, ...] = ()  # the slots that the call returns or the inputs fill, which may be old ones
     rules: tuple[NumberRule, ...] = ()
     container: Any = tuple  # of several results
+    pending: int = 0  # the slots whose values depend on a write that has been put off
 
     @property
     def new_slots(self) -> int:
@@ -90,11 +91,14 @@ class Node:
         slots = self.slots + len(metas)
         node = Node(self, None, tuple(metas), slots, self.inputs + len(metas), result=tuple(range(self.slots, slots)))
         node.dependent = self.dependent | (node.new_slots if are_arguments else 0)
+        node.pending = self.pending
         return node
 
     def with_settled(self, slots: tuple[int, ...]) -> "Node":
         """These slots have been computed, and are inputs now, even for the calls that have already read them."""
-        return Node(self, None, (), self.slots, self.inputs + len(slots), self.dependent, result=slots)
+        return Node(
+            self, None, (), self.slots, self.inputs + len(slots), self.dependent, result=slots, pending=self.pending
+        )
 
 
 ROOT = Node()

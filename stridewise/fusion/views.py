@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ VIEWS |= {"chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
 
 def view(func: Callable[..., Any], input: Traced, *args: Any, **kwargs: Any) -> Traced | tuple[Traced, ...]:
     """Call one of `VIEWS`. Those that copy when they must, such as `reshape`, do so where PyTorch would."""
-    if func.__name__ == "__getitem__" and not all(map(_is_basic, args[0] if type(args[0]) is tuple else args)):
+    if func.__name__ == "__getitem__" and not all(map(is_basic, args[0] if type(args[0]) is tuple else args)):
         raise Unknown("advanced indexing (`__getitem__`)")
     if any(isinstance(x, (Traced, torch.dtype)) for x in _leaves((*args, *kwargs.values()))):
         raise Unknown(f"`{func.__name__}` by a tensor or a dtype")
@@ -56,7 +57,7 @@ def _leaves(items: Sequence[Any]) -> list[Any]:
     return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, (tuple, list)) else (item,))]
 
 
-def _is_basic(index: Any) -> bool:
+def is_basic(index: Any) -> bool:
     bounds = (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)
     return all(bound is None or bound is ... or type(bound) in (int, float) for bound in bounds)
 
@@ -76,12 +77,16 @@ def _take(func: Callable[..., Any], args: Any, kwargs: Any, pick: int | None, te
     return taken if pick is None else taken[pick]  # type: ignore[no-any-return]
 
 
-def _one(func: Callable[..., Any], input: Traced, *args: Any) -> Traced:
+def one_view(func: Callable[..., Any], input: Traced, *args: Any) -> Traced:
     return view(func, input, *args)  # type: ignore[return-value]
 
 
 def detach(input: Traced) -> Traced:
-    return input.viewed(View(None, Tensor.detach), input.meta)
+    return input.viewed(View(None, Tensor.detach, is_tracked=False), input.meta)
+
+
+def data(input: Traced) -> Traced:
+    return input.viewed(View(None, operator.attrgetter("data"), is_tracked=False, is_counted=False), input.meta)
 
 
 def repeat_interleave(input: Traced, repeats: Any, dim: int | None = None, *, output_size: int | None = None) -> Traced:
@@ -90,13 +95,13 @@ def repeat_interleave(input: Traced, repeats: Any, dim: int | None = None, *, ou
     if repeats < 0:
         raise RuntimeError("Repeats must be non-negative")
     if dim is None or not input.meta.shape:
-        input = _one(Tensor.flatten, input)
+        input = one_view(Tensor.flatten, input)
     dim = dim_from_end(dim or 0, len(input.meta.shape))
     if output_size not in (None, size := repeats * input.meta.shape[dim]):
         raise RuntimeError(f"repeat_interleave: Invalid output_size, expected {size} but got {output_size}")
-    column = _one(Tensor.unsqueeze, input, dim)
-    repeated = _one(Tensor.expand, column, resized(column.meta.shape, dim, repeats))
-    return _one(Tensor.flatten, clone(repeated, memory_format=torch.contiguous_format), dim - 1, dim)
+    column = one_view(Tensor.unsqueeze, input, dim)
+    repeated = one_view(Tensor.expand, column, resized(column.meta.shape, dim, repeats))
+    return one_view(Tensor.flatten, clone(repeated, memory_format=torch.contiguous_format), dim - 1, dim)
 
 
 def cat(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -> Traced:
@@ -141,8 +146,8 @@ def stack(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -
         _raise_torchs_error(torch.stack, [x.meta for x in tensors], dim)
     dim %= len(shape) + 1
     if dim == len(shape):  # PyTorch's two routes, which decide the strides
-        return cat([_one(Tensor.unsqueeze, x, dim) for x in tensors], dim)
-    return _one(Tensor.view, cat(tensors, dim), (*shape[:dim], len(tensors), *shape[dim:]))
+        return cat([one_view(Tensor.unsqueeze, x, dim) for x in tensors], dim)
+    return one_view(Tensor.view, cat(tensors, dim), (*shape[:dim], len(tensors), *shape[dim:]))
 
 
 def _raise_torchs_error(join: Callable[..., Tensor], metas: Sequence[Meta], dim: int) -> None:

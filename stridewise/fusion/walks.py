@@ -8,17 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..formula.shapes import Shape, dense_strides
-from ..formula.windows import Move, Window
+from ..formula.windows import Move, Walk, Window
 from .tensor_graph import Joined, Reduced, Strided
 
 _MAX_ROW_PIECES = 4  # of a row that the call's outputs do not span
-
-
-class Walk(NamedTuple):
-    """At index `i` of the call, a tensor is read at `offset + dot(i, strides)` in its row-major order."""
-
-    offset: int
-    strides: Shape
 
 
 class Unfit(Exception):

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from ..formula.call import Call, Spec
 from ..formula.dtypes import HALVES
-from ..formula.graph import Graph, Step, Value
+from ..formula.graph import INDEX, Graph, Step, Value
 from ..formula.reductions import REDUCTIONS
 from ..formula.saving import saving_cheapest
 from ..formula.shapes import Shape, broadcasts_to
-from ..formula.windows import Move, Window, overlap
+from ..formula.windows import Move, Walk, Window, overlap
 from .splits import Source, Splits
 from .tensor_graph import Reduced, Whole
-from .walks import Factor, NoRow, Pieces, Unfit, Walk, through_cat, through_reduction, through_view, window_of
+from .walks import Factor, NoRow, Pieces, Unfit, through_cat, through_reduction, through_view, window_of
 
 _MAX_PIECES = 32
 _MAX_PORTS = 160  # which keeps a kernel's parameters within about 4 KB
@@ -62,15 +62,19 @@ def call_of(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -
                 values[index, walk] = graph.input(len(operands), spec.dtype, nth).to(steps[index].dtype)
             operands.append(source)
             specs.append(spec)
-    for read, arguments in reversed(reads.computed.items()):
-        values[read] = _rebuilt(graph, steps[read[0]], [values[argument] for argument in arguments])
+    indices: dict[Walk, int] = {}
+    for (index, walk), arguments in reversed(reads.computed.items()):
+        step = steps[index]
+        if step.op == "index":
+            step = step._replace(detail=(INDEX, indices.setdefault(walk, len(indices))))
+        values[index, walk] = _rebuilt(graph, step, [values[argument] for argument in arguments])
     written = [_walks_of(y, outputs[0], pieces) for y in outputs]
     formula = graph.finish(
         [[values[y.step, walk].to(y.meta.dtype) for walk in walks] for y, walks in zip(outputs, written, strict=True)]
     )
     results = tuple(_output(y, walks, pieces.shape) for y, walks in zip(outputs, written, strict=True))
     dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
-    call = Call(formula, pieces.shape, tuple(specs), results, device, dims)
+    call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices))
     if not dims:
         return call, operands
     exact = {value.index for (index, _), value in values.items() if index in splits.graph.exact}
@@ -148,7 +152,7 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
         step, is_loaded = graph.steps[index], splits.is_stored(index) and index not in own
         for walk in walks.get(index, ()):
             try:
-                if is_loaded and (step.op != "index" or pieces.row != (walk,)):
+                if is_loaded:
                     reads.loaded.setdefault(index, {})[walk] = None if empty else _window(splits, index, walk, shape)
                     continue
                 if step.op == "view" and not empty:
@@ -217,4 +221,4 @@ def _disjoint(windows: dict[Walk, Window], own_shape: Shape, shape: Shape) -> li
 def _rebuilt(graph: Graph, step: Step, args: Sequence[Value]) -> Value:
     if step.op in ("view", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
         return sum(args[1:], args[0]) if step.dtype.is_floating_point else args[0]
-    return graph.restated(step._replace(detail=None) if step.op in ("index", *REDUCTIONS) else step, args)
+    return graph.restated(step._replace(detail=None) if step.op in REDUCTIONS else step, args)

@@ -53,6 +53,7 @@ class Layout(NamedTuple):
     depth: int  # the innermost columns that an output keeps as it sums over the rest; 1 for none
     depth_stride: Integer
     is_index: bool  # an input whose values are its own offsets
+    counts: int  # for an index: how many neighbouring columns count up from a multiple of their number
 
 
 class Peel(NamedTuple):
@@ -136,6 +137,9 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             depth=tiling.depth if kept else 1,
             depth_stride=_stride(kept[0].strides[port], True, index, width) if kept else 0,
             is_index=space.ports[port].is_index,
+            counts=width
+            if space.ports[port].is_index and tiling.columns[:1] and tiling.columns[0].strides[port] == 1
+            else 1,
         )
 
     def tile_axis(axis: Axis, tile: int) -> TileAxis:

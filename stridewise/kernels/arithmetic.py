@@ -198,3 +198,45 @@ def rough_normal_cdf(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     )
     tail = series * t * _rough_exp2(tl.fma(x * x, -0.5 * _LOG2_E, -1.3257480647361593), PTX)  # log2(sqrt(2 pi))
     return tl.where(x < 0, tail, 1 - tail)
+
+
+@device_function
+def logaddexp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    gap = tl.where(a == b, tl.zeros_like(a), tl.abs(a - b))  # of equal infinities too
+    return maximum(a, b) + libdevice.log1p(libdevice.exp(negate(gap)))
+
+
+@device_function
+def binary_cross_entropy(x: tl.tensor, target: tl.tensor) -> tl.tensor:
+    lowest = tl.full([], -100, x.dtype)
+    return (target - 1) * maximum(libdevice.log1p(negate(x)), lowest) - target * maximum(libdevice.log(x), lowest)
+
+
+@device_function
+def _is_beyond(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether the machine's shift by this count is undefined."""
+    return (count < 0) | (count >= x.dtype.primitive_bitwidth)
+
+
+@device_function
+def shift_left(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    beyond = _is_beyond(x, count)
+    return tl.where(beyond, tl.zeros_like(x), x << tl.where(beyond, tl.zeros_like(count), count))
+
+
+@device_function
+def shift_right(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    beyond = _is_beyond(x, count)
+    return tl.where(beyond, tl.zeros_like(x) - (x < 0).to(x.dtype), x >> tl.where(beyond, tl.zeros_like(count), count))
+
+
+@device_function
+def random_bits(seed: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """As in formula/random.py. The compiler computes a counter's words once for all of its elements."""
+    counter, lane = index >> (3 if BITS == 16 else 2), index & (128 // BITS - 1)
+    low = counter.to(tl.uint32)
+    high = (counter >> 32).to(tl.uint32) if index.dtype.is_int64() else low * 0
+    a, b, c, d = tl.philox(seed, low, high, low * 0, low * 0)
+    nth = lane >> 1 if BITS == 16 else lane
+    word = tl.where(nth < 2, tl.where(nth == 0, a, b), tl.where(nth == 2, c, d))
+    return (tl.where(lane & 1 == 0, word & 0xFFFF, word >> 16) if BITS == 16 else word).to(tl.int64)

@@ -133,7 +133,9 @@ def _interpreted(launch: Launch) -> Starter:
 
 def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     ports, tiling = launch.space.ports, launch.tiling
-    pointers = tuple(Runtime(_POINTER_TYPES[port.dtype], None, port.alignment) for port in ports)
+    pointers = tuple(
+        Runtime(_POINTER_TYPES[port.dtype], None, 1 if port.is_index else port.alignment) for port in ports
+    )
     dtypes = {step.detail[0]: step.dtype for step in launch.formula.steps if step.op == "input"}
     scalars = tuple(Runtime("fp64" if dtypes[operand].is_floating_point else "i64") for operand in launch.scalars)
     inputs, statistics = sum(not port.is_output for port in ports), sum(port.is_statistic for port in ports)

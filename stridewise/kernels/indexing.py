@@ -123,6 +123,8 @@ def load_tile(program: Program, layouts: tl.tuple, fixed: tl.tuple, tile: Tile) 
     for p in tl.static_range(len(fixed)):
         if not layouts[p].has_rows:
             values += (fixed[p],)
+        elif layouts[p].counts > 1:
+            values += (_in_groups(tile_addresses(program.bases[p], layouts[p], tile), layouts[p].counts),)
         elif layouts[p].has_columns:
             values += (_load(tile_addresses(program.bases[p], layouts[p], tile), tile.mask),)
         else:
@@ -142,6 +144,13 @@ def load_at(program: Program, layouts: tl.tuple, fixed: tl.tuple, row: tl.tensor
         else:
             values += (fixed[p],)
     return values
+
+
+@device_function
+def _in_groups(index: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """The same, written so that the compiler knows its lowest bits."""
+    low = (tl.arange(0, index.shape[1]) & (COUNT - 1))[None, :]
+    return ((index - low) & -COUNT) | low
 
 
 @device_function

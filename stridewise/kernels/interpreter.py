@@ -48,9 +48,10 @@ def extremum(x: Any, axis: Any, largest: Any) -> Any:
 
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        special: dict[str, Any] = {"pow": np.power, "atan2": np.arctan2, "rsqrt": lambda x: 1 / np.sqrt(x)}
-        special["erf"] = lambda x: torch.from_numpy(x).erf().numpy()
-        function = special.get(name) or getattr(np, name)
+        special: dict[str, Any] = {"pow": np.power, "rsqrt": lambda x: 1 / np.sqrt(x)}
+        if name in ("erf", "erfc"):
+            special[name] = lambda x: getattr(torch.from_numpy(x), name)().numpy()
+        function = special.get(name) or getattr(np, f"arc{name[1:]}" if name[0] == "a" else name)
 
         def call(*args: Any) -> Any:
             data = function(*(arg.handle.data.astype(np.float64) for arg in args))

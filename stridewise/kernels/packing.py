@@ -68,7 +68,7 @@ def _words(ports: Sequence[Port], strides: Sequence[Shape], shape: Shape) -> lis
             first = port.start - port.start % count
             members = [places.get((port._replace(start=first + index), own), -1) for index in range(count)]
             is_summed = port.is_output and not all(moving)
-            if -1 not in members and place in members and port.dtype != torch.bool and not is_summed:
+            if -1 not in members and place in members and port.dtype != torch.bool and not (is_summed or port.is_index):
                 wide = port._replace(dtype=dtype, start=first // count)
                 return _Word(wide, tuple(stride // count for stride in own), tuple(members))
         return _Word(port, own, (place,))

@@ -1,10 +1,11 @@
 """Group a formula's reductions into passes over a row. Each pass may use the statistics of those before it."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
+from ..formula.chain_rule import Key
 from ..formula.graph import Formula
 from ..formula.reductions import REDUCTIONS, varying
-from .work import INDEX
 
 
 class Term(NamedTuple):
@@ -18,9 +19,9 @@ class Pass(NamedTuple):
     position: int | None = None  # the step that says which element to read, if its sums are 0 at all others
 
 
-def passes(formula: Formula, moving: frozenset[tuple[int, int]] | None = None) -> tuple[Pass, ...]:
-    """Given the inputs that move along the row, a sum that picks one element gets a pass that reads only that."""
-    steps, varies = formula.steps, varying(formula, moving or ())
+def passes(formula: Formula, moving: Container[Key] = (), positions: Container[Key] = ()) -> tuple[Pass, ...]:
+    """Given the inputs that move along the row, and those that count it, a sum that picks reads one element."""
+    steps, varies = formula.steps, varying(formula, moving)
     levels: list[int] = []  # how many passes must come before each step is known
     groups: dict[tuple[int, int], list[Term]] = {}  # by level and position
     paired: set[Term] = set()
@@ -32,7 +33,7 @@ def passes(formula: Formula, moving: frozenset[tuple[int, int]] | None = None) -
                 terms.insert(terms.index(peak) + 1, Term(index, steps[args[0]].op, peak.reads))
                 paired.add(peak)
             else:
-                level, position = level + 1, _position(formula, index, varies) if moving else -1
+                level, position = level + 1, _position(formula, index, varies, positions)
                 groups.setdefault((level, position), []).append(Term(index, op, args[0]))
         levels.append(level)
     return tuple(Pass(tuple(terms), None if at < 0 else at) for (_, at), terms in sorted(groups.items()))
@@ -49,13 +50,13 @@ def _peak_of(formula: Formula, index: int) -> Term | None:
     return None
 
 
-def _position(formula: Formula, index: int, varies: list[bool]) -> int:
+def _position(formula: Formula, index: int, varies: list[bool], positions: Container[Key]) -> int:
     """For `sum(where(index == position, x, 0))`, where the position is a statistic. Otherwise -1."""
     steps = formula.steps
     choice = steps[steps[index].args[0]]
     if steps[index].op == "sum" and choice.op == "where":
         test, _, otherwise = (steps[arg] for arg in choice.args)
         is_zero = otherwise.op == "constant" and otherwise.number == 0
-        if is_zero and test.op == "eq" and steps[test.args[0]].detail == INDEX and not varies[test.args[1]]:
+        if is_zero and test.op == "eq" and steps[test.args[0]].detail in positions and not varies[test.args[1]]:
             return test.args[1]
     return -1

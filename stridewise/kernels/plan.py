@@ -199,7 +199,13 @@ def _is_summed_statistic(placed: Placed, work: Work) -> bool:
 
 def _picking_passes(formula: Formula, work: Work) -> tuple[Pass, ...]:
     moving = (key for key, (_, strides) in work.inputs.items() if any(strides[dim] for dim in work.reduced))
-    return passes(formula, frozenset(moving))
+    row = tuple(size // kept for size, kept in zip(work.shape, work.statistics_shape, strict=True))
+    counting = (
+        key
+        for key, (port, strides) in work.inputs.items()
+        if port.is_index and not port.start and strides == moving_strides(row)
+    )
+    return passes(formula, frozenset(moving), frozenset(counting))
 
 
 def _over_parts(work: Work, parts: Sequence[Placed], count: int) -> Work:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..formula.call import Call
-from ..formula.graph import Formula, Graph, Value, subset
+from ..formula.graph import INDEX, Formula, Graph, Value, subset
 from ..formula.reductions import REDUCTIONS, finite, for_evaluation
 from ..formula.shapes import Shape, dense_strides
 from .space import VECTOR_BYTES, Port
 
-INDEX = (-1, 0)  # the input that holds each element's position in its row
+_ANY_ALIGNMENT = 256  # of an index, which has no address
 
 
 class Memory(NamedTuple):
@@ -51,9 +51,11 @@ class Work(NamedTuple):
         outputs = tuple(ports.pop(key) for key in list(ports) if key[0] >= count)
         formula = _simplified(call.formula, bool(call.reduced))
         for step in formula.steps:
-            if step.op == "input" and step.detail == INDEX:
-                row = tuple(size // kept for size, kept in zip(call.shape, call.statistics_shape, strict=True))
-                ports[INDEX] = Placed(Port(count, step.dtype, False, is_index=True), moving_strides(row))
+            if step.op == "input" and step.detail[0] == INDEX:
+                offset, strides = call.indices[step.detail[1]]
+                ports[step.detail] = Placed(
+                    Port(count, step.dtype, False, _ANY_ALIGNMENT, offset, is_index=True), strides
+                )
         return cls(formula, call.shape, call.reduced, ports, outputs)
 
     @property
@@ -113,5 +115,5 @@ def _simplified(formula: Formula, has_rows: bool) -> Formula:
             value = functools.reduce(functools.partial(graph.apply, REDUCTIONS[step.op]), args)
             values.append(value.apply(step.op) if has_rows else finite(value) if step.op == "peak" else value)
         else:
-            values.append(graph.input(INDEX[0], step.dtype) if step.op == "index" else graph.restated(step, args))
+            values.append(graph.restated(step._replace(op="input") if step.op == "index" else step, args))
     return graph.finish([[values[step]] for (step,) in results])

@@ -1,0 +1,192 @@
+"""One call of a fused function: record it, and run the schedule of the path that it took."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import torch_internals as internals
+from ..autograd.execution import signature
+from ..backends import requested_backend
+from ..cache import Section
+from ..torch_internals import is_intercepted
+from . import independent
+from .lowering import lower
+from .observer import observer
+from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
+from .recording import Recording, begin, current, keep
+from .refusal import refuse
+from .schedule import Outputs, Schedule
+from .stand_ins import StandIn
+from .tree import Node, given_slots, replay
+from .writes import bind_writes
+
+_PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
+
+
+@dataclass(slots=True)
+class _Leaf:
+    """The end of a path in the tree."""
+
+    schedule: Schedule
+    grad_modes: frozenset[bool]  # of its operations, where they are not the caller's
+    bound: Callable[..., Outputs] | None  # if its inputs are ordinary
+
+
+_leaves: Section[_Leaf] = Section(8)
+_watched: Section[Callable[..., Outputs]] = Section(8)
+_known_leaf = _leaves.get
+
+
+def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values = [*args, *kwargs.values()] if kwargs else [*args]
+    tensors: list[Any] = []
+    slots: dict[int, int] = {}
+    nested: dict[int, Tensor] = {}
+    places, containers, has_complex = [], [], False
+    for place, x in enumerate(values):
+        if isinstance(x, Tensor):
+            if (slot := slots.setdefault(id(x), len(tensors))) == len(tensors):
+                tensors.append(x)
+            places.append((place, slot))
+        elif isinstance(x, (tuple, list, dict)):
+            containers.append(x)
+            nested |= {id(item): item for item in tensors_in(x)}
+        elif type(x) is complex:
+            has_complex = True
+    signatures = None if is_intercepted() else signature(tensors)
+    if signatures is None or nested or has_complex:
+        given = [*values, *nested.values()]
+        if current() or any(type(x) is StandIn for x in given):
+            return function(*args, **kwargs)  # it becomes part of the caller's kernel
+        if unsupported(given) or has_symbolic_sizes(given):
+            check_fallback_allowed("fuse", given)
+            return function(*args, **kwargs)
+
+    recording = begin(tensors, signatures, nested)
+    try:
+        for place, slot in places:
+            values[place] = recording.stand_ins[slot]
+        if kwargs:
+            result = recording.call(function, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
+        else:
+            result = recording.call(function, values, kwargs)
+        wanted: tuple[int, ...]
+        if recording.node.pending:
+            independent.keep_stored(recording, tensors_in((result, containers)))
+        if containers and (stored := _stored_in(containers)):
+            wanted, rebuild = _returned_and_stored(recording, result, stored)
+        elif type(result) is StandIn and result.recording is recording:
+            wanted, rebuild = (result.slot,), None
+        else:
+            wanted, rebuild = _returned(recording, result)
+        del values, result  # or the recording would take their stand-ins for ones that the function has stored away
+        if recording.real:
+            independent.settle(recording)
+        node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
+        leaf = _known_leaf((node, wanted, backend)) or _add_leaf(recording, wanted, backend, signatures is not None)
+    finally:
+        recording.end()
+    outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
+    return rebuild(outputs) if rebuild else outputs[0]
+
+
+internals.never_compile_alone(run_fused)
+
+
+def _returned(recording: Recording, result: Any) -> tuple[tuple[int, ...], Callable[[Outputs], Any]]:
+    """The slots of the stand-ins in a function's result, and how to put tensors in their places."""
+    if type(result) is tuple and all(type(x) is StandIn and x.recording is recording for x in result):
+        return tuple([x.slot for x in result]), tuple
+    leaves, structure = internals.tree_flatten(result)
+    for x in leaves:
+        if not isinstance(x, _PLAIN_RESULTS):
+            refuse(f"a function that returns a {type(x).__name__}: return tensors, in tuples, lists or dicts")
+    places = [place for place, x in enumerate(leaves) if type(x) is StandIn]
+    wanted = tuple(recording.slot_of(leaves[place]) for place in places)
+    others = [None if type(x) is StandIn else x for x in leaves]
+
+    def rebuild(outputs: Outputs) -> Any:
+        for place, output in zip(places, outputs, strict=True):
+            others[place] = output
+        return internals.tree_unflatten(others, structure)
+
+    return wanted, rebuild
+
+
+def _stored_in(container: Any) -> list[tuple[Any, Any]]:
+    """Each list or dict in which the function has put a stand-in, with the index or key."""
+    if not isinstance(container, (tuple, list, dict)):
+        return []
+    items = list(container.items() if isinstance(container, dict) else enumerate(container))
+    own = [(container, key) for key, x in items if not isinstance(container, tuple) and type(x) is StandIn]
+    return own + [found for _, x in items for found in _stored_in(x)]
+
+
+def _returned_and_stored(
+    recording: Recording, result: Any, stored: Sequence[tuple[Any, Any]]
+) -> tuple[tuple[int, ...], Callable[[Outputs], Any]]:
+    """What a function leaves in its arguments' lists and dicts is a result too."""
+    wanted, rebuild = _returned(recording, (result, [container[key] for container, key in stored]))
+
+    def rebuild_and_store(outputs: Outputs) -> Any:
+        returned, tensors = rebuild(outputs)
+        for (container, key), tensor in zip(stored, tensors, strict=True):
+            container[key] = tensor
+        return returned
+
+    return wanted, rebuild_and_store
+
+
+def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwatched: bool) -> _Leaf:
+    builder, inputs = recording.built(), recording.inputs
+    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], may_save_outputs=False)
+    node, caller = recording.node, torch.is_grad_enabled()
+    modes = frozenset(earlier.call.grad for earlier in node.path() if earlier.call)
+    modes = modes if modes - {caller} else frozenset()
+    leaf = _Leaf(schedule, modes, None)
+    if unwatched and caller >= any(modes) and signature([inputs[place] for place in schedule.tensors]) is not None:
+        leaf.bound = _bound(schedule, node, wanted, inputs, backend)
+    return keep(_leaves, (node, wanted, backend), leaf)
+
+
+def _bound(
+    schedule: Schedule, node: Node, wanted: tuple[int, ...], inputs: Sequence[Any], backend: str
+) -> Callable[..., Outputs]:
+    if schedule.writes:
+        return bind_writes(schedule, inputs, backend, functools.partial(_replayed, node, wanted))
+    return schedule.bind(inputs, backend)
+
+
+def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
+    """The function's own torch calls."""
+    values = {slot: inputs[place] for slot, place in given_slots(node.path()).items()}
+    replay(node.path(), inputs, values)
+    return [values[slot] for slot in wanted]
+
+
+def _run(leaf: _Leaf, node: Node, inputs: Sequence[Any], wanted: tuple[int, ...]) -> Outputs:
+    schedule, modes = leaf.schedule, leaf.grad_modes
+
+    def in_torch() -> Outputs:
+        return schedule.evaluate(inputs) if schedule.is_plain() else _replayed(node, wanted, inputs)
+
+    # Forward mode goes on inside `no_grad`, and an `enable_grad` block records only its own part.
+    is_mixed = False in modes and (internals.is_transformed() or not torch.is_grad_enabled())
+    if (
+        schedule.writes
+        and torch.is_grad_enabled() >= any(modes)
+        and not (internals.is_traced() or internals.is_transformed())
+    ):
+        with internals.without_torch_functions():  # under a mode that only watches
+            if (signatures := signature([inputs[place] for place in schedule.tensors])) is not None:
+                key = (node, wanted, backend := requested_backend(), signatures)
+                return (_watched.get(key) or _watched.put(key, _bound(schedule, node, wanted, inputs, backend)))(inputs)
+    if (is_mixed or schedule.writes) and not observer.get():
+        return _replayed(node, wanted, inputs)
+    with torch.set_grad_enabled(torch.is_grad_enabled() or True in modes):
+        return schedule.run("fuse", inputs, in_torch)

@@ -1,0 +1,139 @@
+"""Run a schedule that writes to its inputs. Every check comes before the first write, and every read too."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..autograd.derivatives import saving
+from ..autograd.execution import bind_into
+from ..autograd.function import apply
+from ..backends import resolve
+from ..formula.call import Call
+from .checks import check_writable
+from .overlap import any_share_memory, check_no_internal_overlap, span
+from .schedule import Outputs, Schedule, Stage, Write
+
+
+def bind_writes(
+    schedule: Schedule, inputs: Sequence[Any], backend: str, in_torch: Callable[[Sequence[Any]], Outputs]
+) -> Callable[[Sequence[Any]], Outputs]:
+    """For ordinary tensors with the signature of these. `in_torch` serves those that share memory."""
+    writes, written = schedule.writes, {write.place for write in schedule.writes}
+    spans = {place: span(inputs[place]) for place in schedule.tensors}
+    targets = [_target(write, inputs) for write in writes]
+    for target in targets:
+        check_no_internal_overlap(target)
+    may_need_grad = schedule.computes_results or any(write.is_tracked for write in writes)
+    direct = _direct_stages(schedule, targets, backend)
+
+    def run(inputs: Sequence[Any]) -> Outputs:
+        needs_grad = may_need_grad and torch.is_grad_enabled() and any(inputs[place].requires_grad for place in spans)
+        targets = [_target(write, inputs) for write in writes]
+        for write, target in zip(writes, targets, strict=True):
+            check_writable("fuse", target, needs_grad and write.is_tracked and target.requires_grad)
+        if any_share_memory(inputs, spans, written):
+            return in_torch(inputs)
+        pool = schedule.pool(inputs)
+        for index, (work, places, _) in enumerate(schedule.stages):
+            operands = [pool[place] for place in places]
+            if not needs_grad and index in direct:
+                pool += direct[index](operands, targets)
+            elif isinstance(work, Call):
+                with torch.set_grad_enabled(needs_grad):
+                    pool += apply(work, _with_copies(work, operands, [inputs[place] for place in written]), backend)
+            else:
+                pool.append(work(*operands))
+        for write, target in zip(writes, targets, strict=True):
+            _finish(write, target, pool[write.source])
+        return [pool[place] for place in schedule.results]
+
+    return run
+
+
+def _target(write: Write, inputs: Sequence[Any]) -> Tensor:
+    return functools.reduce(lambda x, take: take(x), write.views, inputs[write.place])  # type: ignore[no-any-return]
+
+
+def _with_copies(call: Call, operands: list[Any], written: Sequence[Tensor]) -> list[Any]:
+    """Of the tensors that its backward will read, and that are about to change."""
+    wanted = tuple(isinstance(x, Tensor) and x.requires_grad for x in operands)
+    saved = saving(call, wanted).saved if torch.is_grad_enabled() and any(wanted) else ()
+    changing = [x.untyped_storage() for x in written]
+    return [
+        x.clone()
+        if place in saved and isinstance(x, Tensor) and any(x.untyped_storage() is own for own in changing)
+        else x
+        for place, x in enumerate(operands)
+    ]
+
+
+def _finish(write: Write, target: Tensor, value: Tensor) -> None:
+    """Copy the value, unless a kernel has put it there, and count the function's writes as PyTorch would."""
+    counted = 0
+    if value is not target:
+        with torch.set_grad_enabled(write.is_tracked and torch.is_grad_enabled()):
+            (target if write.versions else target.data).copy_(value)
+        counted = 1
+    if write.versions > counted and not target.is_inference():
+        torch.autograd.graph.increment_version([target] * (write.versions - counted))
+
+
+def _direct_stages(
+    schedule: Schedule, targets: Sequence[Tensor], backend: str
+) -> dict[int, Callable[[Sequence[Any], Sequence[Tensor]], Outputs]]:
+    """The stages whose kernels can store straight into the targets, each as a function of its operands and those."""
+    first, direct = len(schedule.used) + len(schedule.numbers), {}
+    for index, stage in enumerate(schedule.stages):
+        count = len(stage.work.outputs) if isinstance(stage.work, Call) else 1
+        if isinstance(stage.work, Call) and resolve(backend, stage.work.device)[0] == "triton":
+            aims = {
+                write.source - first: nth
+                for nth, write in enumerate(schedule.writes)
+                if first <= write.source < first + count
+                and _is_safe(schedule, stage, write.source - first, nth, targets)
+            }
+            if aims:
+                direct[index] = _aimed(stage.work, aims, backend)
+        first += count
+    return direct
+
+
+def _is_safe(schedule: Schedule, stage: Stage, output: int, nth: int, targets: Sequence[Tensor]) -> bool:
+    """Whether only the thread that writes an element reads it, and no other write may cover it."""
+    call, write = stage.work, schedule.writes[nth]
+    assert isinstance(call, Call)
+    spec, others = (
+        call.outputs[output],
+        [x for x, w in zip(targets, schedule.writes, strict=True) if w.place == write.place],
+    )
+    if len(others) > 1 and any_share_memory(others, dict(enumerate(map(span, others))), range(len(others))):
+        return False
+    if write.place not in schedule.used:
+        return True
+    place = schedule.used.index(write.place)
+    if any(place in other.operands for other in schedule.stages if other is not stage):
+        return False
+    reads = [own for own, operand in zip(call.inputs, stage.operands, strict=True) if operand == place]
+    is_statistic = call.reduced and (output, 0) not in call.varying.outputs
+    return not reads or not (write.views or is_statistic or any(own.windows != spec.windows for own in reads))
+
+
+def _aimed(call: Call, aims: dict[int, int], backend: str) -> Callable[[Sequence[Any], Sequence[Tensor]], Outputs]:
+    writer = None
+
+    def run(operands: Sequence[Any], targets: Sequence[Tensor]) -> Outputs:
+        nonlocal writer
+        outputs = [
+            targets[aims[y]]
+            if y in aims
+            else torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=call.device)
+            for y, x in enumerate(call.outputs)
+        ]
+        writer = writer or bind_into(call, operands, outputs, backend)
+        writer((*operands, *outputs))
+        return outputs
+
+    return run
