@@ -226,3 +226,35 @@ def test_explain_writes_nothing():
     x = torch.ones(64)
     assert sw.explain(sw.fuse(lambda x: x.mul_(2).add_(1)), x).forward_bytes == 2 * x.nbytes
     assert (x == 1).all()
+
+
+def straight_through(out, x):
+    y = (x.round() - x).detach()
+    y += x
+    return y * x
+
+
+def filled_in_parts(out, x):
+    out[:1] = x[:1] * 2
+    out[1:] = x[1:] * 3
+    return out
+
+
+def asking(out, x):
+    out.add_(x)
+    return out * (2 if out.requires_grad else 3)
+
+
+@pytest.mark.parametrize("function", [straight_through, filled_in_parts, asking])
+def test_a_write_gives_a_tensor_its_history(backend, function):
+    x = tensor([1.2, 2.0, 3.0], grad=True)
+    results = [f(torch.zeros(3, device=DEVICE), x) for f in (sw.fuse(function), function)]
+    assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in results))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_copy_is_no_alias(backend, mode):
+    with mode():
+        x = tensor([[1.0, 2.0]])
+        copies = sw.fuse(lambda x: (x.detach().clone(), x[0].clone(), x.mul_(2))[:2])(x)
+    assert [y.flatten().tolist() for y in copies] == [[1, 2]] * 2

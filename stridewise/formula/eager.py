@@ -22,7 +22,7 @@ def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> t
     for spec, by_window in zip(call.outputs, _results(call, operands, traced), strict=True):
         if traced:
             output = _scattered(by_window, call, spec) if spec.windows else by_window[0]
-            output = output.clone() if _aliases(output, [*operands, *outputs]) else output
+            output = output.clone() if _is_view_or_among(output, [*operands, *outputs]) else output
         elif spec.windows or by_window[0].stride() != spec.strides or _aliases(by_window[0], [*operands, *outputs]):
             output = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=call.device)
             _write(output if spec.is_covered(call.shape) else output.zero_(), by_window, call, spec)
@@ -39,6 +39,13 @@ def evaluate_into(call: Call, operands: Sequence[Operand], outputs: Sequence[Ten
 
 
 def _aliases(output: Tensor, others: Sequence[Operand]) -> bool:
+    storage = output.untyped_storage()  # since inference mode does not keep track of views
+    return view_base(output) is not output or any(
+        isinstance(x, Tensor) and x.untyped_storage() is storage for x in others
+    )
+
+
+def _is_view_or_among(output: Tensor, others: Sequence[Operand]) -> bool:
     return view_base(output) is not output or any(output is other for other in others)
 
 

@@ -105,14 +105,13 @@ def overwrite(target: Traced, result: Traced) -> Traced:
 
 
 def fill(input: Traced, value: Any) -> Traced:
-    if isinstance(value, Traced) and value.meta.shape:
+    shape, _, dtype, _ = input.meta
+    if not isinstance(value, Traced):
+        return filled(input, value, like(input, None))
+    if value.meta.shape:
         raise RuntimeError(f"fill_ only supports 0-dimension value tensor but got {len(value.meta.shape)} dimensions")
-    if isinstance(value, Traced):
-        value = input.graph.operand(
-            cast(value, input.meta.dtype), input.meta.shape, numbers.operand, input.meta.dtype
-        ).value
-        return Traced(input.graph, like(input, None), value)
-    return filled(input, value, like(input, None))
+    value = value if value.meta.dtype == dtype else cast(value, dtype)
+    return Traced(input.graph, like(input, None), input.graph.operand(value, shape, numbers.operand, dtype).value)
 
 
 def masked_fill(input: Traced, mask: Traced, value: Any) -> Traced:
@@ -131,6 +130,8 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
         raise RuntimeError(f"output with shape {list(shape)} doesn't match the broadcast shape {list(written)}")
     value = graph.operand(src if src.meta.dtype == dtype else cast(src, dtype), shape, numbers.operand, dtype).value
     is_tracked = graph.grad and all(view.is_tracked for view in target.views)
+    if graph.grad and not is_tracked:
+        graph.behind_aliases |= graph.differentiable_inputs(value.index)
     views = tuple(view._replace(is_tracked=True) for view in target.views)
     if dtype.is_floating_point and not is_tracked:  # autograd goes on seeing the old values
         value = value.widen().apply("detach").apply("attach", root.through(views).widen())

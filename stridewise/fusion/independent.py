@@ -48,8 +48,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
         return func(*args, **kwargs)
-    if _sees_pending_writes(recording, tensors):
-        _run_everything(recording)
+    make_writes_seen(recording, tensors)
     settle(recording)
     written = _written(func, args, kwargs)
     with internals.without_torch_functions():
@@ -99,6 +98,11 @@ def settle(recording: "Recording") -> None:
     if slots := [slot for slot in recording.held() if not unsettled >> slot & 1]:
         values = _make_real(recording, slots, _computing(recording, _mask(slots)), dict(recording.real))
         recording.add_settled({slot: values[slot] for slot in slots})
+
+
+def make_writes_seen(recording: "Recording", tensors: Sequence[Tensor]) -> None:
+    if _sees_pending_writes(recording, tensors):
+        _run_everything(recording)
 
 
 def keep_stored(recording: "Recording", returned: Sequence[Tensor]) -> None:

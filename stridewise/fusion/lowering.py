@@ -52,7 +52,8 @@ def lower(graph: TensorGraph, results: Sequence[Traced], may_save_outputs: bool)
         Write(root.given.step.detail[0], tuple(view.take for view in views), source, is_tracked, versions)  # type: ignore[union-attr]
         for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
     )
-    return Schedule(tuple(graph.tensors), used, numbers, stages, places[: len(results)], writes, bool(computed))
+    tensors, returned = tuple(graph.tensors), places[: len(results)]
+    return Schedule(tensors, used, numbers, stages, returned, writes, bool(computed), tuple(graph.behind_aliases))
 
 
 def _with_their_statistics(

@@ -196,6 +196,8 @@ class Recording(TorchFunctionMode):
             and args
             and (given := self._given(args[0])) is not None
         ):
+            if name != "grad":
+                independent.make_writes_seen(self, args[:1])
             return func(given, *args[1:], **kwargs)
         if func in REWRITES and (result := self._rewritten(func, args, kwargs)) is not NotImplemented:
             return result

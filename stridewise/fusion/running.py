@@ -157,9 +157,14 @@ def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwat
 def _bound(
     schedule: Schedule, node: Node, wanted: tuple[int, ...], inputs: Sequence[Any], backend: str
 ) -> Callable[..., Outputs]:
-    if schedule.writes:
-        return bind_writes(schedule, inputs, backend, functools.partial(_replayed, node, wanted))
-    return schedule.bind(inputs, backend)
+    in_torch = functools.partial(_replayed, node, wanted)
+    bound: Any = bind_writes(schedule, inputs, backend, in_torch) if schedule.writes else schedule.bind(inputs, backend)
+
+    def checked(inputs: Sequence[Any]) -> Outputs:
+        has_history = torch.is_grad_enabled() and any(inputs[place].requires_grad for place in schedule.behind_aliases)
+        return (in_torch if has_history else bound)(inputs)  # type: ignore[no-any-return]
+
+    return checked if schedule.behind_aliases else bound  # type: ignore[no-any-return]
 
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
@@ -175,18 +180,16 @@ def _run(leaf: _Leaf, node: Node, inputs: Sequence[Any], wanted: tuple[int, ...]
     def in_torch() -> Outputs:
         return schedule.evaluate(inputs) if schedule.is_plain() else _replayed(node, wanted, inputs)
 
-    # Forward mode goes on inside `no_grad`, and an `enable_grad` block records only its own part.
-    is_mixed = False in modes and (internals.is_transformed() or not torch.is_grad_enabled())
-    if (
-        schedule.writes
-        and torch.is_grad_enabled() >= any(modes)
-        and not (internals.is_traced() or internals.is_transformed())
-    ):
-        with internals.without_torch_functions():  # under a mode that only watches
-            if (signatures := signature([inputs[place] for place in schedule.tensors])) is not None:
-                key = (node, wanted, backend := requested_backend(), signatures)
-                return (_watched.get(key) or _watched.put(key, _bound(schedule, node, wanted, inputs, backend)))(inputs)
-    if (is_mixed or schedule.writes) and not observer.get():
-        return _replayed(node, wanted, inputs)
+    if not observer.get():
+        is_transformed, enables_grad = internals.is_transformed(), True in modes and not torch.is_grad_enabled()
+        if schedule.writes and not (enables_grad or is_transformed or internals.is_traced()):
+            with internals.without_torch_functions():  # under a mode that only watches
+                if (signatures := signature([inputs[place] for place in schedule.tensors])) is not None:
+                    key = (node, wanted, backend := requested_backend(), signatures)
+                    bound = _watched.get(key) or _watched.put(key, _bound(schedule, node, wanted, inputs, backend))
+                    return bound(inputs)
+        # Forward mode goes on inside `no_grad`, and an `enable_grad` block records only its own part.
+        if schedule.writes or schedule.behind_aliases or (False in modes and (is_transformed or enables_grad)):
+            return _replayed(node, wanted, inputs)
     with torch.set_grad_enabled(torch.is_grad_enabled() or True in modes):
         return schedule.run("fuse", inputs, in_torch)

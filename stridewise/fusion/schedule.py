@@ -45,6 +45,8 @@ class Schedule(NamedTuple):
     results: tuple[int, ...]  # places in the pool
     writes: tuple[Write, ...]  # which come last; see writes.py
     computes_results: bool  # rather than only returning inputs and their views
+    # Inputs that it writes into a detached alias. If one needs a gradient, that alias gets a history of its own.
+    behind_aliases: tuple[int, ...]
 
     def bind(self, inputs: Sequence[Any], backend: str) -> Callable[[tuple[Any, ...]], Outputs]:
         """The quickest way to run it on ordinary tensors with the signature of these, while nothing is watching."""

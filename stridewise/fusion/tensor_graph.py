@@ -231,6 +231,7 @@ class TensorGraph(Graph):
         self.autocast: tuple[str, ...] = ()  # the types of device on which autocast is on for it
         self.grad = True  # False inside a `no_grad` block
         self.written: list[Traced] = []  # the root of each write, in order
+        self.behind_aliases: set[int] = set()  # see `Schedule.behind_aliases`
         self._varies: list[bool] = []
         self._last_reductions: list[int] = []
         self._answers: dict[tuple[Any, ...], Any] = {}
@@ -263,6 +264,17 @@ class TensorGraph(Graph):
             is_tensor = detail[0] in self.tensors if op == "input" else op in ("cat", "torch", "index", *REDUCTIONS)
             varies.append(is_tensor or True in map(varies.__getitem__, args))
         return varies[index]
+
+    def differentiable_inputs(self, index: int) -> set[int]:
+        """The places of the tensors to which a step would pass its gradient."""
+        seen, pending, places = set(), [index], set()
+        while pending:
+            op, args, dtype, detail = self.steps[index := pending.pop()]
+            if index not in seen and dtype.is_floating_point and op != "detach":
+                seen.add(index)
+                places |= {detail[0]} & self.tensors if op == "input" else set()
+                pending += [operand.step for operand in detail.operands] if op == "torch" else args
+        return places
 
     def last_reduction(self, index: int) -> Reduced | None:
         """Of those that a step depends on."""

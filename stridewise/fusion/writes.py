@@ -47,7 +47,8 @@ def bind_writes(
             else:
                 pool.append(work(*operands))
         for write, target in zip(writes, targets, strict=True):
-            _finish(write, target, pool[write.source])
+            # A view that was taken before an earlier write would lack that one's history.
+            _finish(write, _target(write, inputs) if needs_grad else target, pool[write.source])
         return [pool[place] for place in schedule.results]
 
     return run
@@ -105,10 +106,7 @@ def _is_safe(schedule: Schedule, stage: Stage, output: int, nth: int, targets: S
     """Whether only the thread that writes an element reads it, and no other write may cover it."""
     call, write = stage.work, schedule.writes[nth]
     assert isinstance(call, Call)
-    spec, others = (
-        call.outputs[output],
-        [x for x, w in zip(targets, schedule.writes, strict=True) if w.place == write.place],
-    )
+    others = [target for target, other in zip(targets, schedule.writes, strict=True) if other.place == write.place]
     if len(others) > 1 and any_share_memory(others, dict(enumerate(map(span, others))), range(len(others))):
         return False
     if write.place not in schedule.used:
@@ -118,7 +116,9 @@ def _is_safe(schedule: Schedule, stage: Stage, output: int, nth: int, targets: S
         return False
     reads = [own for own, operand in zip(call.inputs, stage.operands, strict=True) if operand == place]
     is_statistic = call.reduced and (output, 0) not in call.varying.outputs
-    return not reads or not (write.views or is_statistic or any(own.windows != spec.windows for own in reads))
+    return not reads or not (
+        write.views or is_statistic or any(own.windows != call.outputs[output].windows for own in reads)
+    )
 
 
 def _aimed(call: Call, aims: dict[int, int], backend: str) -> Callable[[Sequence[Any], Sequence[Tensor]], Outputs]:

@@ -81,11 +81,15 @@ class RowTerm(NamedTuple):
 class RowPass(NamedTuple):
     formula: Any  # gives each element's value for each term
     terms: tuple[RowTerm, ...]
+    length: int  # of `terms`
     position: Any  # a formula that gives the only element to read, or None to read all
 
 
 class Reduction(NamedTuple):
+    """Triton 3.6 can neither take the `len` of a tuple that holds strings or functions, nor compare it with None."""
+
     passes: tuple[RowPass, ...]
+    length: int  # of `passes`; 0 for a formula without reductions
     formula: Any  # gives the outputs that are statistics
     sides: tuple[int, ...]  # see `Tiling.reduces`
     walks: bool  # whether a row spans several tiles

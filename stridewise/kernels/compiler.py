@@ -118,7 +118,7 @@ def _interpreted(launch: Launch) -> Starter:
     fixed = _mapped(
         arguments[2:],
         lambda leaf: typed_argument(leaf.type, leaf.value),
-        lambda leaf: triton.language.constexpr(leaf) if type(leaf) is int else leaf,
+        lambda leaf: triton.language.constexpr(leaf) if isinstance(leaf, int) else leaf,
     )
 
     def start(*given: tuple[Any, ...]) -> None:
@@ -149,11 +149,14 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
         RowPass(
             function(*(term.reads for term in terms)),
             tuple(_row_term(term, launch.formula.steps[term.step].dtype) for term in terms),
+            len(terms),
             None if position is None else function(position),
         )
         for terms, position in launch.passes
     )
-    reduction = Reduction(passes, function(*results[outputs:]), tiling.reduces, tiling.walks) if passes else None
+    reduction = Reduction(
+        passes, len(passes), function(*results[outputs:]) if passes else None, tiling.reduces, tiling.walks
+    )
     constants = (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
     return map_kernel, (pointers, scalars, *launch.geometry, reduction, *constants)
 

@@ -42,7 +42,7 @@ def map_kernel(
     own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
     own_tiles = tl.minimum(own_tiles, tl.cdiv(row_count, rows.tile) - first_tile)
 
-    WALKS: tl.constexpr = reduction is not None and reduction.walks
+    WALKS: tl.constexpr = reduction.walks
     statistics = ()
     if WALKS:
         span = (first_tile, own_tiles, row_count)
@@ -85,7 +85,7 @@ def _map_tile(
     """Store the results that have rows, and add the others to their totals."""
     program, fixed, scalars, statistics = known
     values = load_tile(program, layouts, fixed, tile)
-    if reduction is not None and not reduction.walks:
+    if reduction.length > 0 and not reduction.walks:
         statistics = held_statistics(values, scalars, tile, reduction)
         store_statistics(program, layouts, tile, reduction.formula(values, scalars, statistics))
     results = FORMULA(values, scalars, statistics)

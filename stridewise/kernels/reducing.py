@@ -14,7 +14,7 @@ from .language import device_function, extremum, libdevice, loop_bound
 @device_function
 def held_statistics(values: tl.tuple, scalars: tl.tuple, tile: Tile, reduction: Reduction) -> tl.tuple:
     statistics = ()
-    for p in tl.static_range(len(reduction.passes)):
+    for p in tl.static_range(reduction.length):
         statistics += _reduce_tile(values, scalars, statistics, tile.mask, reduction.passes[p], reduction.sides)
     return statistics
 
@@ -33,7 +33,7 @@ def walked_statistics(
 ) -> tl.tuple:
     """`span` is the first tile, the number of tiles and the number of rows. `edges` is None unless rows are peeled."""
     statistics = ()
-    for p in tl.static_range(len(reduction.passes)):
+    for p in tl.static_range(reduction.length):
         known = Known(program, fixed, scalars, statistics)
         if reduction.passes[p].position is None:
             statistics += _walk(known, layouts, rows, span, edges, reduction.passes[p], reduction.sides, STAGES)
@@ -121,7 +121,7 @@ def _reduce(x: tl.tensor, SIDE: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
 @device_function
 def _identities(row_pass: RowPass, COLUMNS: tl.constexpr) -> tl.tuple:
     totals = ()
-    for t in tl.static_range(len(row_pass.terms)):
+    for t in tl.static_range(row_pass.length):
         totals += (tl.full((1, COLUMNS), row_pass.terms[t].identity, row_pass.terms[t].dtype),)
     return totals
 
