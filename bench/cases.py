@@ -28,6 +28,7 @@ class Case(NamedTuple):
     passes: float  # over such a tensor in the forward, to turn a size in bytes into elements
     peer: tuple[str, Function] | None = None
     trained: int | None = None  # how many of the inputs, from the first, get a gradient; all by default
+    eager_is_countable: bool = True  # not where a GPU runs one kernel for what is several operators elsewhere
     is_random: bool = False  # so that implementations can agree only in the size of their results
     peer_waits: bool = False  # for the GPU, so that no CUDA graph can capture it
 
@@ -147,7 +148,8 @@ def _norm(name: str, width: int, parameters: int, peer: tuple[str, Function]) ->
     def calling(library: Any) -> Function:
         return lambda x, *given: getattr(library, name)(x, x.shape[-1:], *given, eps=_EPS)
 
-    return Case("rows", calling(sw), calling(functional), _widths(1, *[0] * parameters, width=width), 2, peer)
+    inputs = _widths(1, *[0] * parameters, width=width)
+    return Case("rows", calling(sw), calling(functional), inputs, 2, peer, eager_is_countable=name != "rms_norm")
 
 
 def _cross_entropy(classes: int) -> Case:
@@ -252,7 +254,9 @@ CASES = {
         4,
         _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", 0, 1, 2, then=(_EPS,)),
     ),
-    "dropout, add and LayerNorm": _fused(drop_add_norm, _widths(1, 1, 0, 0), 3)._replace(is_random=True),
+    "dropout, add and LayerNorm": _fused(drop_add_norm, _widths(1, 1, 0, 0), 3)._replace(
+        is_random=True, eager_is_countable=False
+    ),
     "AdamW": _fused(adamw, _widths(1, 1, 1, 1), 7, ("fused optimizer", _builtin_adamw))._replace(trained=0),
     "cross-entropy, 32000 classes": _cross_entropy(32000),
     "cross-entropy, 50257 classes": _cross_entropy(50257),

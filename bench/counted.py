@@ -69,7 +69,7 @@ class Count:
                     "size": self.size,
                     "direction": way,
                     "bytes": sum(plan.bytes for plan in plans),
-                    "eager_bytes": eager,
+                    "eager_bytes": eager if case.eager_is_countable else None,
                     "kernels": [resources(launch) for plan in plans for launch in plan.launches],
                 }
             )

@@ -106,7 +106,8 @@ def _counted_bytes(records: list[dict[str, Any]]) -> Figure:
     cases = list(dict.fromkeys(r["case"] for r in shown))
     figure, panels = _by_case(cases, 2, f"Eager's bytes over ours, {records[0]['dtype']} (counted, not timed)")
     for panel, way in zip(panels, _WAYS, strict=True):
-        panel.barh(range(len(cases)), [r["eager_bytes"] / r["bytes"] for r in shown if r["direction"] == way])
+        own = [r for r in shown if r["direction"] == way and r["eager_bytes"]]
+        panel.barh([cases.index(r["case"]) for r in own], [r["eager_bytes"] / r["bytes"] for r in own])
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(way)
     return figure

@@ -186,4 +186,5 @@ def _counted(r: dict[str, Any]) -> list[Any]:
     accesses = ", ".join(f"{count} of {width} B" for width, count in kernels[0]["accesses"].items())
     usage = [max(kernel[name] for kernel in kernels) for name in ("registers", "spilled_bytes")]
     identity = _named((r["dtype"], r["size"], r["direction"], r["case"]))
-    return [*identity, size_name(r["bytes"]), f"{r['eager_bytes'] / r['bytes']:.2f}", len(kernels), accesses, *usage]
+    gain = f"{r['eager_bytes'] / r['bytes']:.2f}" if r["eager_bytes"] else ""
+    return [*identity, size_name(r["bytes"]), gain, len(kernels), accesses, *usage]
