@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 
 from bench import models, plots, report, results, rows, sweep, timing
 from bench.__main__ import main
-from bench.cases import CASES
+from bench.cases import CASES, make_inputs
 from stridewise.kernels import tuning
 
 from .helpers import DEVICE, ROOT, run_python
@@ -156,3 +156,10 @@ def test_the_sweep_fits_the_fastest_setting_and_the_crossing():
     fitted = json.loads(sweep.table_text(sweep.fit(records, current)))
     assert (fitted["tiles"]["map"]["warps"], fitted["accelerate_min_bytes"]) == (8, 64)
     assert fitted["tiles"]["finish"] == current["tiles"]["finish"]
+
+
+@pytest.mark.no_kernels
+def test_the_builtin_optimizer_takes_the_same_step():
+    case = CASES["AdamW"]
+    steps = [f(*make_inputs("AdamW", "fp32", 1 << 12, DEVICE)) for f in (case.eager, case.peer[1])]
+    torch.testing.assert_close(*steps)

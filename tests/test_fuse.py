@@ -260,14 +260,14 @@ WEIGHT = torch.ones(3, device=DEVICE)
         (lambda x: F.alpha_dropout(x, training=True), "`alpha_dropout`"),
         (lambda x: Custom.apply(x), "`autograd.Function` `Custom`"),
         (lambda x: x + Ignoring.apply(x), "`autograd.Function` `Ignoring`"),
-        (lambda x: Identity.apply(x * 2), "`autograd.Function` `Identity`"),
+        (lambda x: Identity.apply(x * 2), "custom `autograd.Function`"),
         (lambda x: x * Custom.apply(WEIGHT.clone().requires_grad_() + 1), "`autograd.Function` `Custom`"),
     ],
 )
 def test_what_cannot_be_fused_is_named_with_its_line(backend, function, message):
     with pytest.raises(NotImplementedError, match=re.escape(message)) as caught:
         sw.fuse(function)(randn(3))
-    assert __file__ in str(caught.value)
+    assert __file__ in str(caught.value) and "Move this step out" in str(caught.value)
     assert f"line {function.__code__.co_firstlineno}" in str(caught.value)
 
 

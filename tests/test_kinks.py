@@ -37,7 +37,7 @@ FUNCTIONS = {
     "log_sigmoid": (F.logsigmoid, 1),
     "threshold": (lambda x: F.threshold(x, 0.5, 3.0), 1),
     "round_to": (lambda x: x.round(decimals=-1) + x.round(decimals=1), 1),
-    "clamped_logit": (lambda x: x.logit(0.25), 1),
+    "bounded_logit": (lambda x: x.logit(0.25), 1),
     "addcmul": (partial(torch.addcmul, value=-3), 3),
     "addcdiv": (partial(torch.addcdiv, value=-3), 3),
     "clamp": (torch.clamp, 3),

@@ -323,8 +323,9 @@ def test_memory_stays_flat_over_new_shapes(variants, monkeypatch):
         return sys.getallocatedblocks()
 
     monkeypatch.setattr(cache, "BUDGET", 4096)  # which is spent sooner
-    full, later = held_after(range(1000, 1300)), held_after(range(1300, 1600))
-    assert later - full < 300, "a shape that is kept takes hundreds of blocks"
+    # A leak shows in every round. Python's own caches still grow in the first few.
+    full, later, last = (held_after(range(start, start + 300)) for start in (1000, 1300, 1600))
+    assert min(later - full, last - later) < 300, "a shape that is kept takes hundreds of blocks"
 
 
 def test_threads_share_a_function_while_the_cache_evicts(monkeypatch):

@@ -92,7 +92,7 @@ OPERATIONS |= {
     **dict.fromkeys(("lshift", "rshift"), Operation(takes_bool=False, takes_floats=False)),
     "frac": _activation(lambda dtype, x: x - x.apply("trunc")),
     "round_to": _activation(activations.rounded)._replace(number_rules=()),
-    "clamped_logit": Operation(to_float=True, promoted=1, define=activations.logit),
+    "bounded_logit": Operation(to_float=True, promoted=1, define=activations.logit),
     "addcmul": Operation(
         takes_bool=False,
         promoted=3,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from .operands import tensors_in
-from .refusal import custom_function_frame, refuse, refuse_without_grad
+from .refusal import custom_function, refuse, refuse_without_grad
 from .spellings import name_of
 from .stand_ins import StandIn
 from .tree import Node, given_slots, replay
@@ -41,10 +41,12 @@ def describe(func: Any) -> str:
 
 def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = tensors_in((args, kwargs))
-    function = custom_function_frame() if recording.forward_grad > internals.is_forward_grad_enabled() else None
+    function = custom_function() if recording.forward_grad > internals.is_forward_grad_enabled() else None
     if depends_on_arguments(recording, tensors):
         refuse_without_grad() if function else refuse(what)
-    if function and (given := [x for x in tensors + tensors_in(function.f_locals["args"]) if type(x) is StandIn]):
+    if function and (
+        given := [x for x in tensors + tensors_in(list(function[1].f_locals.values())) if type(x) is StandIn]
+    ):
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
         return func(*args, **kwargs)

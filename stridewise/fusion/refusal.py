@@ -1,10 +1,12 @@
 """The error for what `fuse` does not know, with the user's line."""
 
+import inspect
 import linecache
 import sys
 from types import FrameType
 from typing import NoReturn
 
+from torch import is_inference_mode_enabled
 from torch.autograd import Function
 
 _LIBRARIES = ("torch", "stridewise")
@@ -33,17 +35,23 @@ def refuse(what: str, frame: FrameType | None = None) -> NoReturn:
 
 def refuse_without_grad() -> NoReturn:
     """For a block that turned autograd off. A custom backward would silently be lost."""
-    if frame := custom_function_frame():
-        refuse(f"the custom `autograd.Function` `{frame.f_locals['cls'].__name__}`", frame)
-    refuse("an `inference_mode` block: use `no_grad`")
+    if running := custom_function():
+        refuse(f"the custom `autograd.Function` `{running[0].__name__}`", running[1].f_back)
+    refuse(
+        "an `inference_mode` block: use `no_grad`" if is_inference_mode_enabled() else "a custom `autograd.Function`"
+    )
 
 
-def custom_function_frame() -> FrameType | None:
-    """That of `Function.apply`, if the fused function is inside one."""
+def custom_function() -> tuple[type, FrameType] | None:
+    """The one whose `forward` the fused function is inside, if any, and that frame. `apply` may have no frame."""
+    forwards, kinds = {}, [Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        forwards[getattr(inspect.unwrap(vars(kind).get("forward", object)), "__code__", None)] = kind
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") != f"{__package__}.running":
-        if frame.f_code is Function.apply.__code__:
-            return frame
+        if frame.f_code in forwards:
+            return forwards[frame.f_code], frame
         frame = frame.f_back
     return None
 

@@ -229,7 +229,7 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "softshrink": lambda input, lambd=0.5: emit("softshrink", input, lambd),
     "threshold": lambda input, threshold, value: emit("threshold", input, threshold, value),
     "round": _round,
-    "logit": lambda input, eps=None: emit("logit", input) if eps is None else emit("clamped_logit", input, eps),
+    "logit": lambda input, eps=None: emit("logit", input) if eps is None else emit("bounded_logit", input, eps),
     "addcmul": lambda input, tensor1, tensor2, *, value=1: emit("addcmul", input, tensor1, tensor2, value),
     "addcdiv": lambda input, tensor1, tensor2, *, value=1: emit("addcdiv", input, tensor1, tensor2, value),
     "nan_to_num": _nan_to_num,
