@@ -40,7 +40,8 @@ def test_the_activations_of_transformers(launches):
     table = pytest.importorskip("transformers.activations").ACT2FN
     for name in sorted(table.keys() - {"linear"}):
         launches.clear()
-        check(table[name].float(), launches, (randn(3, 8) * 3).requires_grad_())
+        # In fp64, since the sine of a large result magnifies its last bit.
+        check(table[name].double(), launches, (randn(3, 8, dtype=torch.float64) * 3).requires_grad_())
 
 
 @pytest.mark.parametrize(
