@@ -96,6 +96,18 @@ def gradient_slacks(op, args, kwargs, result, seed, dtype):
     return [4 * torch.finfo(result.dtype).eps * total for total in sums]
 
 
+def is_full_or_skip(request, op, dtype):
+    """Whether all inputs run. Skips a dtype that does not run at all."""
+    full = request.config.getoption("--full-conformance")
+    if (
+        not op.supports_dtype(dtype, "cpu")
+        or not op.supports_dtype(dtype, DEVICE)
+        or not (full or dtype in SAMPLED_DTYPES)
+    ):
+        pytest.skip("not in the fixed sample, or not a dtype that PyTorch takes")
+    return full
+
+
 def takes_kernels(sample):
     values = (sample.input, *sample.args, *sample.kwargs.values())
     return all(
@@ -109,13 +121,7 @@ def takes_kernels(sample):
 @pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_samples_and_references(request, op, dtype):
-    full = request.config.getoption("--full-conformance")
-    if (
-        not op.supports_dtype(dtype, "cpu")
-        or not op.supports_dtype(dtype, DEVICE)
-        or not (full or dtype in SAMPLED_DTYPES)
-    ):
-        pytest.skip("not in the fixed sample, or not a dtype that PyTorch takes")
+    full = is_full_or_skip(request, op, dtype)
     grad = dtype.is_floating_point and op.supports_autograd
     samples = [s for s in op.reference_inputs(DEVICE, dtype, requires_grad=grad) if takes_kernels(s)]
     if not full:
@@ -200,13 +206,7 @@ def check_fused(op, sample):
 @pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
 @pytest.mark.parametrize("op", FUSED, ids=lambda op: op.full_name)
 def test_inside_fuse(request, op, dtype):
-    full = request.config.getoption("--full-conformance")
-    if (
-        not op.supports_dtype(dtype, "cpu")
-        or not op.supports_dtype(dtype, DEVICE)
-        or not (full or dtype in SAMPLED_DTYPES)
-    ):
-        pytest.skip("not in the fixed sample, or not a dtype that PyTorch takes")
+    full = is_full_or_skip(request, op, dtype)
     samples, choice = inputs_of(op, dtype, full), zlib.crc32(op.full_name.encode())
     with sw.backend("eager"):  # which is quick, and shares all but the kernels
         assert all(check_fused(op, sample) for sample in samples[:: 1 if full else 1 + len(samples) // 8])

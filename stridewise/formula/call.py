@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .dtypes import number_dtype
 from .graph import INDEX, Formula, Number
-from .shapes import Shape
+from .shapes import Shape, statistics_shape
 from .windows import Walk, Window
 
 Operand = Tensor | Number
@@ -72,7 +72,7 @@ class Call:
 
     @property
     def statistics_shape(self) -> Shape:
-        return tuple([1 if dim in self.reduced else size for dim, size in enumerate(self.shape, -len(self.shape))])
+        return statistics_shape(self.shape, self.reduced)
 
     @cached_property
     def varying(self) -> Varying:

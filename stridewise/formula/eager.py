@@ -12,7 +12,7 @@ from .dtypes import number_dtype
 from .graph import Number, Step
 from .primitives import PRIMITIVES
 from .reductions import REDUCTIONS
-from .shapes import Shape, broadcast_shape
+from .shapes import Shape, broadcast_shape, row_shape
 from .windows import Walk, Window
 
 
@@ -116,12 +116,8 @@ def _index(call: Call, walk: Walk, dtype: torch.dtype) -> Tensor:
     return total
 
 
-def _row_shape(call: Call) -> Shape:
-    return tuple(size if dim in call.reduced else 1 for dim, size in enumerate(call.shape, -len(call.shape)))
-
-
 def _whole_rows(call: Call, x: Tensor) -> Tensor:
-    return x.to(call.device).expand(broadcast_shape([x.shape, _row_shape(call)]))
+    return x.to(call.device).expand(broadcast_shape([x.shape, row_shape(call.shape, call.reduced)]))
 
 
 def _over_rows(call: Call, op: str, args: Sequence[Tensor]) -> Tensor:
@@ -134,7 +130,7 @@ def _over_rows(call: Call, op: str, args: Sequence[Tensor]) -> Tensor:
         return function(rows.flatten(last[0]), -1).reshape(rows.shape).movedim(last, call.reduced)
     if len(args) == 1 and call.reduced:
         return function(_whole_rows(call, args[0]), call.reduced, True)
-    shape = broadcast_shape([_row_shape(call), *(x.shape for x in args)])
+    shape = broadcast_shape([row_shape(call.shape, call.reduced), *(x.shape for x in args)])
     pieces = torch.stack([x.to(call.device).expand(shape) for x in args])
     return function(pieces, (0, *call.reduced), True)[0]
 

@@ -31,6 +31,16 @@ def broadcast_strides(shape: Shape, own_shape: Sequence[int], strides: Sequence[
     return (0,) * missing + tuple(stride if size == own_size else 0 for size, own_size, stride in own)
 
 
+def statistics_shape(shape: Shape, reduced: Sequence[int]) -> Shape:
+    """With ones along the reduced dimensions, which count from the end."""
+    return tuple([1 if dim in reduced else size for dim, size in enumerate(shape, -len(shape))])
+
+
+def row_shape(shape: Shape, reduced: Sequence[int]) -> Shape:
+    """With ones along all others."""
+    return tuple([size if dim in reduced else 1 for dim, size in enumerate(shape, -len(shape))])
+
+
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """Strides without gaps, for dimensions ordered from the innermost; row-major by default."""
     strides, step = [0] * len(shape), 1

@@ -17,7 +17,7 @@ from .operands import tensors_in
 from .refusal import custom_function, refuse, refuse_without_grad
 from .spellings import name_of
 from .stand_ins import StandIn
-from .tree import Node, given_slots, replay
+from .tree import Node, given_values, replay
 
 if TYPE_CHECKING:
     from .recording import Recording
@@ -54,10 +54,10 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     settle(recording)
     written = _written(func, args, kwargs)
     with internals.without_torch_functions():
-        if any(_share_storage(x, y) for x in written for y in _still_needed(recording)):
-            _run_everything(recording)
         read = _still_needed(recording)
-        read = [x for x in read if not any(_share_storage(x, y) for y in written)]
+        if any(_share_storage(x, y) for x in written for y in read):
+            _run_everything(recording)
+            read = [x for x in _still_needed(recording) if not any(_share_storage(x, y) for y in written)]
         versions = list(map(internals.version, read))
     result = func(*args, **kwargs)
     with internals.without_torch_functions():
@@ -118,7 +118,7 @@ def _run_everything(recording: "Recording") -> None:
     """In PyTorch, in the function's order. The recording starts afresh."""
     node, first = recording.node, recording.root.slots
     held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
-    given = {slot: recording.inputs[place] for slot, place in given_slots(node.path()).items()}
+    given = given_values(node.path(), recording.inputs)
     values = _make_real(recording, held, node.path(), given)
     recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
 
@@ -145,7 +145,7 @@ def _sees_pending_writes(recording: "Recording", tensors: Sequence[Tensor]) -> b
         return True
     held = _mask(recording.held()) & ~(node.dependent | node.pending)
     read = functools.reduce(operator.or_, (earlier.reads for earlier in _computing(recording, held)), 0)
-    given = {slot: recording.inputs[place] for slot, place in given_slots(node.path()).items()}
+    given = given_values(node.path(), recording.inputs)
     seen = [x for x in tensors if type(x) is not StandIn] + [x for slot, x in given.items() if read >> slot & 1]
     with internals.without_torch_functions():
         return any(_share_storage(x, y) for slot, y in given.items() if node.pending >> slot & 1 for x in seen)
@@ -163,7 +163,7 @@ def _slots(recording: "Recording", tensors: Sequence[Tensor]) -> int:
 
 def _computing(recording: "Recording", slots: int) -> list[Node]:
     """The calls that lead from real tensors to these slots."""
-    nodes, real = [], sum(1 << slot for slot in recording.real)
+    nodes, real = [], _mask(recording.real)
     for node in reversed(recording.node.path()):
         if slots & node.new_slots & ~real:
             nodes.append(node)

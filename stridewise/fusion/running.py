@@ -22,7 +22,7 @@ from .recording import Recording, begin, current, keep
 from .refusal import refuse
 from .schedule import Outputs, Schedule
 from .stand_ins import StandIn
-from .tree import Node, given_slots, replay
+from .tree import Node, given_values, replay
 from .writes import bind_writes
 
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
@@ -169,7 +169,7 @@ def _bound(
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
     """The function's own torch calls."""
-    values = {slot: inputs[place] for slot, place in given_slots(node.path()).items()}
+    values = given_values(node.path(), inputs)
     replay(node.path(), inputs, values)
     return [values[slot] for slot in wanted]
 

@@ -113,6 +113,11 @@ def given_slots(path: Sequence[Node]) -> dict[int, int]:
     }
 
 
+def given_values(path: Sequence[Node], inputs: Sequence[Any]) -> dict[int, Any]:
+    """By slot."""
+    return {slot: inputs[place] for slot, place in given_slots(path).items()}
+
+
 def replay(
     path: Sequence[Node],
     inputs: Sequence[Any],

@@ -11,7 +11,7 @@ from ..formula.call import Call
 from ..formula.dtypes import compute_dtype
 from ..formula.graph import Formula, Graph, Value
 from ..formula.reductions import REDUCTIONS
-from ..formula.shapes import dimension_order
+from ..formula.shapes import dimension_order, row_shape
 from .arguments import Geometry, geometry, program_axis
 from .choice import choose_finish, choose_map, choose_sum, is_worth_its_partial_sums
 from .packing import packed
@@ -199,7 +199,7 @@ def _is_summed_statistic(placed: Placed, work: Work) -> bool:
 
 def _picking_passes(formula: Formula, work: Work) -> tuple[Pass, ...]:
     moving = (key for key, (_, strides) in work.inputs.items() if any(strides[dim] for dim in work.reduced))
-    row = tuple(size // kept for size, kept in zip(work.shape, work.statistics_shape, strict=True))
+    row = row_shape(work.shape, work.reduced)
     counting = (
         key
         for key, (port, strides) in work.inputs.items()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..formula.call import Call
 from ..formula.graph import INDEX, Formula, Graph, Value, subset
 from ..formula.reductions import REDUCTIONS, finite, for_evaluation
-from ..formula.shapes import Shape, dense_strides
+from ..formula.shapes import Shape, dense_strides, statistics_shape
 from .space import VECTOR_BYTES, Port
 
 _ANY_ALIGNMENT = 256  # of an index, which has no address
@@ -69,7 +69,7 @@ class Work(NamedTuple):
 
     @property
     def statistics_shape(self) -> Shape:
-        return tuple(1 if dim in self.reduced else size for dim, size in enumerate(self.shape, -len(self.shape)))
+        return statistics_shape(self.shape, self.reduced)
 
     def only(self, outputs: Sequence[int]) -> "Work":
         if list(outputs) == list(range(len(self.outputs))):
