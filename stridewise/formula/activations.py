@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from . import conventions
 from .dtypes import HALVES
 from .graph import Value
 from .primitives import HALF_VARIANTS
@@ -38,7 +39,7 @@ def mish(dtype: torch.dtype, x: Value) -> Value:
 
 
 def elu(dtype: torch.dtype, x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
-    curved = x <= 0
+    curved = (x <= 0) | x.is_nan() if conventions.installed().nan_fails_ranges else x <= 0
     return curved.where(curved.where(x * input_scale, 0).apply("expm1") * (alpha * scale), x * scale)
 
 
@@ -47,14 +48,19 @@ def celu(dtype: torch.dtype, x: Value, alpha: Value) -> Value:
 
 
 def hardtanh(dtype: torch.dtype, x: Value, low: Value | float, high: Value | float) -> Value:
-    return (x <= low).where(_like(x, low), (x >= high).where(high, x))
+    return (x <= low).where(_like(x, low), (x >= high).where(high, _stopping_nan(x)))
 
 
 def hardsigmoid(dtype: torch.dtype, x: Value) -> Value:
     return (hardtanh(dtype, ((x > -3) & (x < 3)).apply("gate", x), -3, 3) + 3) / 6
 
 
+def hardshrink(dtype: torch.dtype, x: Value, width: Value) -> Value:
+    return ((x >= -width) & (x <= width)).where(0, _stopping_nan(x))
+
+
 def softshrink(dtype: torch.dtype, x: Value, width: Value) -> Value:
+    x = _stopping_nan(x)
     return ((x >= -width) & (x <= width)).where(0, (x > 0).where(x - width, x + width))
 
 
@@ -64,12 +70,16 @@ def rounded(dtype: torch.dtype, x: Value, scale: Value) -> Value:
 
 
 def logit(dtype: torch.dtype, x: Value, eps: Value) -> Value:
-    return (x < eps).where(eps, (x > 1 - eps).where(1 - eps, x)).apply("logit")
+    return (x < eps).where(eps, (x > 1 - eps).where(1 - eps, _stopping_nan(x))).apply("logit")
 
 
 def nan_to_num(dtype: torch.dtype, x: Value, nan: Value, highest: Value, lowest: Value) -> Value:
     held = x.to(dtype).to(x.dtype)  # a computed half may overflow only now
     return x.is_nan().where(nan, held.equals(math.inf).where(highest, held.equals(-math.inf).where(lowest, x)))
+
+
+def _stopping_nan(x: Value) -> Value:
+    return x.equals(x).apply("gate", x) if conventions.installed().nan_fails_ranges else x
 
 
 def _like(x: Value, other: Value | float) -> Value:

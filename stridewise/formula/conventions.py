@@ -12,6 +12,8 @@ class Conventions(NamedTuple):
     fmax_feeds_nan: bool  # in 2.14: beside a NaN, both operands get the whole gradient
     clamp_splits_ties: bool  # from 2.14, with a tensor bound; at a bound that is a number, the input then gets none
     clamp_drops_slack_bounds: bool  # in 2.16: an integer bound beyond the dtype's range is fine if it cannot bind
+    # In 2.16. Before, a NaN counted as inside `hardtanh` and outside a shrink, except in the CPU's whole vectors.
+    nan_fails_ranges: bool
 
 
 @functools.cache
@@ -26,10 +28,10 @@ def installed() -> Conventions:
 
 
 def _observed() -> Conventions:
-    def first_share(function: Any, a: float, b: float) -> float:
-        result = function(*(torch.tensor([x], device="cpu", requires_grad=True) for x in (a, b)))
+    def first_share(function: Any, *values: float) -> float:
+        result = function(*(torch.tensor([x], device="cpu", requires_grad=True) for x in values))
         # Calling the node starts none of the engine's threads, which a later fork would lose.
-        return float(result.grad_fn(torch.ones_like(result))[0])
+        return result.grad_fn(torch.ones_like(result))[0].item()  # type: ignore[no-any-return]
 
     try:
         drops_slack_bounds = bool(torch.ones((), dtype=torch.int8, device="cpu").clamp(max=128))
@@ -40,4 +42,5 @@ def _observed() -> Conventions:
         fmax_feeds_nan=first_share(torch.fmax, torch.nan, 1.0) == 1,
         clamp_splits_ties=first_share(torch.clamp_min, 1.0, 1.0) == 0.5,
         clamp_drops_slack_bounds=drops_slack_bounds,
+        nan_fails_ranges=first_share(torch.nn.functional.hardtanh, torch.nan) == 0,
     )

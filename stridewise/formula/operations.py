@@ -112,7 +112,7 @@ OPERATIONS |= {
     "hardtanh": _activation(activations.hardtanh, takes_integers=True),
     "hardsigmoid": _activation(activations.hardsigmoid),
     "hardswish": _activation(lambda dtype, x: x * activations.hardsigmoid(dtype, x)),
-    "hardshrink": _activation(lambda dtype, x, width: ((x >= -width) & (x <= width)).where(0, x)),
+    "hardshrink": _activation(activations.hardshrink),
     "softshrink": _activation(activations.softshrink)._replace(number_rules=(numbers.width,)),
     "tanhshrink": Operation(to_float=True, takes_bool=False, define=lambda dtype, x: x - x.apply("tanh")),
     "celu": _activation(activations.celu)._replace(number_rules=(numbers.nonzero_alpha,)),

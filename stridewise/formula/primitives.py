@@ -199,6 +199,11 @@ PRIMITIVES = {
 }
 
 
+def _logit_divisor(x: Value) -> Value:
+    """At -0.0 its sign changed with the conventions for NaN."""
+    return x * (1 - x) if conventions.installed().nan_fails_ranges else (x * (1 - x)).apply("abs")
+
+
 def _libdevice(name: str, slope: Callable[[Value, Value], Value] | None, spelling: str = "") -> Primitive:
     """A function of one number. `slope` takes that and the result, and is None for steps."""
     derivative = (lambda g, y, x: (g * slope(x, y),)) if slope else _zeros
@@ -212,7 +217,7 @@ def _binary_cross_entropy(x: Tensor, y: Tensor) -> Tensor:
 
 PRIMITIVES |= {
     **{name: _libdevice(name, None) for name in ("floor", "ceil", "trunc")},
-    "round": _libdevice("round", None, "rint"),
+    "round": _libdevice("round", None, "nearbyint"),
     "exp2": _libdevice("exp2", lambda x, y: y * math.log(2)),
     "log2": _libdevice("log2", lambda x, y: 1 / (x * math.log(2))),
     "log10": _libdevice("log10", lambda x, y: 1 / (x * math.log(10))),
@@ -229,7 +234,7 @@ PRIMITIVES |= {
     "logit": Primitive(
         torch.logit,
         "libdevice.log(divide({0}, 1 - {0}))",
-        lambda g, y, x: (((x >= 0) & (x <= 1)).where(g / (x * (1 - x)).apply("abs"), math.nan),),
+        lambda g, y, x: (((x >= 0) & (x <= 1)).where(g / _logit_divisor(x), math.nan),),
     ),
     "hypot": Primitive(torch.hypot, "libdevice.hypot({0}, {1})", lambda g, y, a, b: (g * (a / y), g * (b / y))),
     "copysign": Primitive(

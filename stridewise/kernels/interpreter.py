@@ -48,7 +48,7 @@ def extremum(x: Any, axis: Any, largest: Any) -> Any:
 
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        special: dict[str, Any] = {"pow": np.power, "rsqrt": lambda x: 1 / np.sqrt(x)}
+        special: dict[str, Any] = {"pow": np.power, "nearbyint": np.rint, "rsqrt": lambda x: 1 / np.sqrt(x)}
         if name in ("erf", "erfc"):
             special[name] = lambda x: getattr(torch.from_numpy(x), name)().numpy()
         function = special.get(name) or getattr(np, f"arc{name[1:]}" if name[0] == "a" else name)
