@@ -63,6 +63,8 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
         tiling = tiling._replace(row_tile=max(run, tile // (4 if space.summed else 2)))
     if not space.summed:
         return tiling
+    # One program has all of a multiprocessor's registers. More threads would spend more of them on addresses.
+    tiling = tiling._replace(warps=TABLE[kind].warps)
     if tiling.row_tile * columns > _capacity(space, tiling, 2):
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // 2))
     # Each program sums over many tiles. There are never more than run at once, or the last would take as long again.
