@@ -8,6 +8,7 @@ import sys as _sys
 from . import nn
 from .backends import backend
 from .fusion.fuse import fuse
+from .graphs.registration import register as _register
 from .models.acceleration import accelerate
 from .models.explanation import explain
 from .ops.activations import sigmoid, sigmoid_, tanh, tanh_
@@ -54,6 +55,8 @@ for _old, _new in {
     "explanation": "explanation",
 }.items():
     _sys.modules[f"{__name__}.{_old}"] = _sys.modules[f"{__name__}.models.{_new}"]
+
+_register()
 
 logistic = sigmoid
 logistic_ = sigmoid_

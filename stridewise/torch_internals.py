@@ -1,7 +1,10 @@
 """Every private torch API that the library uses."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib.metadata import EntryPoint
 from types import FrameType
 from typing import Any
 
@@ -32,6 +35,10 @@ pop_function_mode = torch._C._pop_torch_function_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # False inside a custom `Function`'s forward, where `no_grad` leaves it alone.
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+# As they appear in Dynamo's graphs.
+traced_pad = torch._C._nn.pad
+traced_grad_mode = torch._C._set_grad_enabled
+traced_without_effect = (torch._C._log_api_usage_once, torch._C._are_functorch_transforms_active)
 
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -112,10 +119,15 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def hides_data(tensor: Tensor) -> bool:
-    """Whether a tensor has no memory for a kernel to read, even below `torch.func`'s wrappers."""
+def below_transforms(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def hides_data(tensor: Tensor) -> bool:
+    """Whether a tensor has no memory for a kernel to read, even below `torch.func`'s wrappers."""
+    tensor = below_transforms(tensor)
     return (
         tensor.is_meta
         or _functorch.is_legacy_batchedtensor(tensor)
@@ -164,6 +176,10 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def is_in_a_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_protected_view(tensor: Tensor) -> bool:
     """Whether autograd refuses to record a write to this view, such as one of `chunk`'s."""
     autograd: Any = torch._C._autograd
@@ -192,3 +208,34 @@ def has_inner_hooks(module: torch.nn.Module) -> bool:
         and (any(getattr(inner, name) or getattr(base, f"_global{name}") for name in names) or has_inner_hooks(inner))
         for inner in module._modules.values()
     )
+
+
+def tell_dynamo_of(backend: EntryPoint) -> None:
+    """It looks for entry points only once. `register_backend` would clash with the entry point as that is loaded."""
+    if registry := sys.modules.get("torch._dynamo.backends.registry"):
+        registry._BACKENDS.setdefault(backend.name, backend)
+
+
+def example_number(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """Its value in the call that was traced, without a guard. None if it depends on data."""
+    return number.node.hint
+
+
+def fake_tensor(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype | None = None) -> Tensor:
+    with _unobserved():
+        meta = torch.empty_strided(shape, strides, dtype=dtype or like.dtype, device="meta")
+        return FakeTensor(_static_mode(), meta, like.device)
+
+
+_static_mode = functools.cache(FakeTensorMode)
+
+
+def as_fake(values: Any) -> Any:
+    """With each real tensor in them replaced by its fake twin, in the active mode."""
+    mode: Any = torch._C._get_dispatch_mode(_MODE_KEYS.FAKE)
+    return tree_map_only(Tensor, lambda x: mode.from_tensor(x) if type(x) in ORDINARY_TYPES else x, values)
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:
+    """The user's `context_fn`."""
+    return body.meta.get("_checkpoint_context_fn")

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
     parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
     parser.addoption("--programs", type=int, default=1, help="multiplies the number of random programs of views")
+    parser.addoption("--all-architectures", action="store_true", help="compile every model of transformers on the list")
     parser.addoption("--failures-at-once", action="store_true", help="print each failure when it happens")
 
 
@@ -62,6 +63,13 @@ def kernels():
 def backend(request, kernels):
     with sw.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
 
 
 @pytest.fixture

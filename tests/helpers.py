@@ -98,6 +98,14 @@ def saved_by(function, *inputs):
     return [x for x in saved if x.dim()]
 
 
+def saved_bytes(function):
+    """The size of the memory that a call keeps for its backward."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage()) or x, lambda x: x):
+        function()
+    return sum(storage.nbytes() for storage in set(saved))
+
+
 def other_work(function):
     """The torch operations of a call that move data."""
 

@@ -14,7 +14,19 @@ import stridewise as sw
 from .helpers import DEVICE, ROOT, run_python
 
 PUBLIC = {name: getattr(module, name) for module in (sw, sw.nn) for name in module.__all__ if name != "nn"}
-LAYERS = ["torch_internals", "cache", "backends", "formula", "kernels", "autograd", "fusion", "ops", "nn", "models"]
+LAYERS = [
+    "torch_internals",
+    "cache",
+    "backends",
+    "formula",
+    "kernels",
+    "autograd",
+    "fusion",
+    "ops",
+    "nn",
+    "graphs",
+    "models",
+]
 
 
 @pytest.mark.parametrize("name", PUBLIC)

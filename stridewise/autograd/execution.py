@@ -18,10 +18,12 @@ from ..kernels.work import Memory
 
 _SUPPORTED = frozenset(SUPPORTED)
 
+Onlooker = Callable[[Call, Sequence[Operand]], None]  # takes a backend's place, where the tensors are fake
+
 
 class Runner(NamedTuple):
     call: Call
-    backend: str  # as requested, for the backward
+    backend: str | Onlooker  # as requested, for the backward
     run: Callable[[tuple[Operand, ...]], tuple[Tensor, ...]]
 
 
@@ -60,6 +62,8 @@ def runner_for(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
 
 def _bind(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
     """A runner that returns fresh outputs."""
+    if call.originals:
+        return Runner(call, backend, _sharing(call.originals, _bind(call.stored, operands, backend).run))
     if resolve(backend, call.device)[0] == "eager":
         return Runner(call, backend, partial(evaluate, call))
     write = kernel_writer(call, operands, [Memory(spec.strides) for spec in call.outputs])
@@ -77,6 +81,27 @@ def _bind(call: Call, operands: Sequence[Operand], backend: str) -> Runner:
         return outputs
 
     return Runner(call, backend, run_one if len(allocators) == 1 else run_many)
+
+
+def _sharing(originals: tuple[int, ...], run: Callable[[Any], tuple[Tensor, ...]]) -> Callable[[Any], Any]:
+    distinct = sorted(set(originals))
+    sources = [(distinct.index(original), original == index) for index, original in enumerate(originals)]
+
+    def run_sharing(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
+        stored = run(operands)
+        return tuple([stored[place] if is_first else stored[place].detach() for place, is_first in sources])
+
+    return run_sharing
+
+
+def pretending(call: Call, onlooker: Onlooker) -> Runner:
+    """A runner that tells the onlooker and computes nothing."""
+
+    def run(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
+        onlooker(call, operands)
+        return tuple(torch.empty_strided(y.shape, y.strides, dtype=y.dtype, device=call.device) for y in call.outputs)
+
+    return Runner(call, onlooker, run)
 
 
 def bind_into(call: Call, operands: Sequence[Operand], targets: Sequence[Tensor], backend: str) -> Writer:

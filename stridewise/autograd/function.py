@@ -18,7 +18,7 @@ from ..kernels.runner import Writer
 from ..torch_internals import any_requires_grad
 from .batching import batched
 from .derivatives import Derivative, gradients, saving, tangents
-from .execution import Runner, known_runner, runner_for, signature
+from .execution import Onlooker, Runner, known_runner, pretending, runner_for, signature
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,17 @@ class _Job:
     backend: str
 
 
-def apply(call: Call, operands: Sequence[Operand], backend: str) -> Sequence[Tensor]:
+def apply(call: Call, operands: Sequence[Operand], backend: str | Onlooker) -> Sequence[Tensor]:
     """Run a call on any operands, recorded for whichever kinds of differentiation are active."""
     operands = tuple(operands)
     signatures = None if internals.is_intercepted() else signature(operands)
     runner = signatures is not None and known_runner((call, backend, signatures))
     if not runner:
         operands = tuple(_conforming(call, operands))
+        if callable(backend):
+            if not internals.is_transformed():
+                return run_differentiably(pretending(call, backend), operands)
+            return evaluate(call, operands, traced=True)
         if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
             return evaluate(call, operands, traced=True)
         if internals.is_transformed():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -69,6 +69,18 @@ class Call:
     indices: tuple[Walk, ...] = ()  # the value of each "index" step, at each index of `shape`
     saved: tuple[int, ...] = ()  # the outputs that the backward reads instead of computing them again
     hidden: int = 0  # how many of the last outputs are there only for that
+    # If some outputs are equal and share memory: for each, the first of those. Each gets a gradient of its own.
+    originals: tuple[int, ...] = ()
+
+    @cached_property
+    def stored(self) -> "Call":
+        """The call that writes each of the outputs that share memory once."""
+        if not self.originals:
+            return self
+        distinct = sorted(set(self.originals))
+        formula = self.formula._replace(results=tuple(self.formula.results[index] for index in distinct))
+        outputs = tuple(self.outputs[index] for index in distinct)
+        return replace(self, formula=formula, outputs=outputs, saved=(), originals=())
 
     @property
     def statistics_shape(self) -> Shape:

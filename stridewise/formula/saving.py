@@ -27,6 +27,7 @@ class _Facts(NamedTuple):
     varying: Varying
     are_tensors: tuple[bool, ...]  # for each input; the others are numbers, and need no gradient
     are_unrounded: tuple[bool, ...]  # for each output: whether it is a half that the formula has kept in fp32
+    may_be_saved: tuple[bool, ...]  # for each output
     is_long: bool
 
 
@@ -39,18 +40,20 @@ class _Option(NamedTuple):
 _options: Section[list[_Option]] = Section(16)
 
 
-def saving_activations(call: Call) -> Call:
+def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
     """Save the outputs if the backward needs nothing else: each is an activation of sums, or a choice of them."""
     steps = (step for step in call.formula.steps if step.args and step.op not in _PASSES_GRADIENTS)
     if all(PRIMITIVES[step.op].needs_only_result for step in steps):
-        return dataclasses.replace(call, saved=tuple(range(len(call.outputs))))
+        return dataclasses.replace(call, saved=tuple(index for index, may in enumerate(may_be_saved) if may))
     return call
 
 
-def saving_cheapest(call: Call, are_tensors: tuple[bool, ...], are_unrounded: tuple[bool, ...]) -> Call:
+def saving_cheapest(
+    call: Call, are_tensors: tuple[bool, ...], are_unrounded: tuple[bool, ...], may_be_saved: tuple[bool, ...]
+) -> Call:
     """For a call with reductions. The statistics of a long row become hidden outputs, which stay differentiable."""
     is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW
-    facts = _Facts(call.formula, call.varying, are_tensors, are_unrounded, is_long)
+    facts = _Facts(call.formula, call.varying, are_tensors, are_unrounded, may_be_saved, is_long)
     options = _options.get(facts) or _options.put(facts, _list_options(facts))
     sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in call.inputs + call.outputs]
     formula, saved, _ = min(options, key=lambda option: sum([sizes[x] for x in option.reads if x < len(sizes)]))
@@ -67,6 +70,8 @@ def _list_options(facts: _Facts) -> list[_Option]:
     optional: list[int] = []
     for output, steps in enumerate(formula.results):
         first = formula.steps[steps[0]]
+        if not facts.may_be_saved[output]:
+            continue
         if first.op == "peak" or all(step in softmaxes and varies[step] for step in steps):
             always.append(output)  # a peak is stored only for another call, so no user can write to it
         elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):

@@ -20,7 +20,7 @@ from ..cache import Section
 from ..formula.call import common_device
 from ..formula.dtypes import HALVES, SUPPORTED, floating, kind_of, promote
 from ..torch_internals import is_any_autocast_enabled, is_intercepted
-from .lowering import lower
+from .lowering import Uses, lower
 from .observer import Observation, observer
 from .operands import (
     autocast_devices,
@@ -47,6 +47,7 @@ class Builtin:
     # Where PyTorch runs the function, halves are still computed in fp32. These two say what its results are rounded to.
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast leaves its result in fp32
+    uses: Uses = Uses()  # noqa: RUF009
 
 
 def builtin(name: str, **fields: Any) -> Callable[[Callable[..., Any]], Builtin]:
@@ -144,7 +145,7 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
         slots = [y.slot for y in results]
         del results
         built = recording.built()
-        schedule = lower(built.graph, [built.values[slot] for slot in slots], may_save_outputs=True)
+        schedule = lower(built.graph, [built.values[slot] for slot in slots], saves_activations=True, uses=builtin.uses)
         rules = tuple(rule for node in recording.node.path() for rule in node.rules)
         return keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))
     finally:

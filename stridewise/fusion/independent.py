@@ -52,7 +52,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
         return func(*args, **kwargs)
     make_writes_seen(recording, tensors)
     settle(recording)
-    written = _written(func, args, kwargs)
+    written = surely_written(func, args, kwargs)
     with internals.without_torch_functions():
         read = _still_needed(recording)
         if any(_share_storage(x, y) for x in written for y in read):
@@ -81,7 +81,7 @@ def _inside_a_function(
     values: dict[int, Any] = dict(recording.real)
     with internals.without_torch_functions():
         replay(_computing(recording, slots), recording.inputs, values)
-        writes = any(type(x) is StandIn for x in _written(func, args, kwargs))
+        writes = any(type(x) is StandIn for x in surely_written(func, args, kwargs))
         if writes or any(values[x.slot].requires_grad for x in stand_ins):
             refuse_without_grad()
     args, kwargs = internals.tree_map_only(StandIn, lambda x: values[x.slot], (args, kwargs))
@@ -183,7 +183,7 @@ def _still_needed(recording: "Recording") -> list[Tensor]:
     return tensors_in([*arguments, *(x for slot, x in recording.real.items() if slots >> slot & 1)])
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def surely_written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """What a call is sure to write to. The version counters catch the rest, afterwards."""
     name = getattr(func, "__name__", "")
     by_operator = name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")

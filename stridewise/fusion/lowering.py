@@ -1,5 +1,6 @@
 """Turn a graph of tensors into a schedule: a call for the results of each shape, after whatever those calls read."""
 
+import dataclasses
 import functools
 import graphlib
 import itertools
@@ -30,30 +31,40 @@ class _Task(NamedTuple):
     reason: str | None = None
 
 
-def lower(graph: TensorGraph, results: Sequence[Traced], may_save_outputs: bool) -> Schedule:
-    lowering = _Lowering(graph, may_save_outputs)
-    roots = {root: number for number, root in enumerate(dict.fromkeys(x.root for x in results))}
-    computed = [root for root in roots if not root.is_input]
+class Uses(NamedTuple):
+    """What the caller knows of the results' future, by their places."""
+
+    private: frozenset[int] = frozenset()  # never written: each gets its own gradient, and equal ones share memory
+    overwritable: frozenset[int] = frozenset()  # so they must not be saved
+
+
+def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool, uses: Uses) -> Schedule:
     written = [(root, write) for root in dict.fromkeys(graph.written) for write in root.written]
-    roots |= {write.value: number for number, (_, write) in enumerate(written, len(roots))}
+    wanted = [*results, *(write.value for _, write in written)]
+    firsts: dict[Traced, int] = {}
+    tensors = [nth if nth in uses.private else firsts.setdefault(x.root, nth) for nth, x in enumerate(wanted)]
+    overwritable = frozenset(tensors[nth] for nth in uses.overwritable)
+    lowering = _Lowering(graph, saves_activations, uses._replace(overwritable=overwritable))
+    computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
     groups: dict[tuple[Shape, torch.device], list[Whole]] = {}
     origins: dict[Whole, str] = {}
-    for root in (*computed, *(write.value for _, write in written)):
-        groups.setdefault((root.meta.shape, root.meta.device), []).append(output := root.as_view_of_root(roots[root]))
+    for nth, root in computed.items():
+        groups.setdefault((root.meta.shape, root.meta.device), []).append(output := root.as_view_of_root(nth))
         origins[output] = graph.described[root.current.index].origin
     for nth, (outputs, reduced) in enumerate(_with_their_statistics(graph, groups)):
         reason = f"{origins[outputs[0]]} gives a result of another shape or device"
         lowering.add_call(outputs, reason if nth else None, reduced)
-    wanted = [*results, *(write.value for _, write in written)]
     used, numbers, stages, places = lowering.ordered(
-        [lowering.splits.source(x.as_view_of_root(roots[x.root])) for x in wanted]
+        [lowering.splits.source(x.as_view_of_root(nth)) for x, nth in zip(wanted, tensors, strict=True)]
     )
     writes = tuple(
         Write(root.given.step.detail[0], tuple(view.take for view in views), source, is_tracked, versions)  # type: ignore[union-attr]
         for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
     )
-    tensors, returned = tuple(graph.tensors), places[: len(results)]
-    return Schedule(tensors, used, numbers, stages, returned, writes, bool(computed), tuple(graph.behind_aliases))
+    returned, computes = places[: len(results)], any(not x.root.is_input for x in results)
+    return Schedule(
+        tuple(graph.tensors), used, numbers, stages, returned, writes, computes, tuple(graph.behind_aliases)
+    )
 
 
 def _with_their_statistics(
@@ -73,14 +84,15 @@ def _with_their_statistics(
 
 
 class _Lowering:
-    def __init__(self, graph: TensorGraph, may_save_outputs: bool) -> None:
-        self.graph, self.splits, self.may_save_outputs = graph, Splits(graph), may_save_outputs
+    def __init__(self, graph: TensorGraph, saves_activations: bool, uses: Uses) -> None:
+        self.graph, self.splits, self.saves_activations, self.uses = graph, Splits(graph), saves_activations, uses
         self.tasks: dict[Source, _Task] = {}  # by each of their outputs
 
     def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
         """A task for the outputs, or several if one call cannot hold them."""
+        may_be_saved = tuple(y.result not in self.uses.overwritable for y in outputs)
         try:
-            call, operands = call_of(self.splits, outputs, reduced)
+            call, operands = call_of(self.splits, outputs, reduced, may_be_saved)
             if len(outputs) > 1 and outputs[0].result is None and not self._come_first(operands, outputs):
                 raise TooWide
         except TooWide:
@@ -93,9 +105,15 @@ class _Lowering:
                 for _, rest in itertools.groupby(outputs[alike:], lambda y: y.meta.shape):
                     self.add_call(list(rest), reason or "one call would hold too many windows")
         else:
-            if self.may_save_outputs and not call.reduced:
-                call = saving_activations(call)
-            self.tasks |= dict.fromkeys(outputs, _Task(call, tuple(operands), tuple(outputs), reason))
+            if self.saves_activations and not call.reduced:
+                call = saving_activations(call, may_be_saved)
+            task = _Task(self._sharing(call, outputs), tuple(operands), tuple(outputs), reason)
+            self.tasks |= dict.fromkeys(outputs, task)
+
+    def _sharing(self, call: Call, outputs: Sequence[Whole]) -> Call:
+        values = [y._replace(result=None) if y.result in self.uses.private else y for y in outputs]
+        originals = (*map(values.index, values), *range(len(values), len(call.outputs)))
+        return call if len(set(originals)) == len(originals) else dataclasses.replace(call, originals=originals)
 
     def _come_first(self, operands: Sequence[Source], outputs: Sequence[Whole]) -> bool:
         """Whether a call reads only steps before all that it stores, so that no two calls can wait for each other."""
@@ -122,14 +140,19 @@ class _Lowering:
         for source in graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order():
             if source not in places:
                 task = self.tasks[source]
-                # A stored step can be a result itself, unless another call would save it for its backward.
-                if _only_copies(task) and readers[task.operands[0]] == 1:
+                # A stored step can be a result itself, unless a call would save it for its backward.
+                if _only_copies(task) and readers[task.operands[0]] == 1 and not self._would_expose(task):
                     task = task._replace(work=lambda x: x, reason=None)
                 stages.append(Stage(task.work, tuple(places[operand] for operand in task.operands), task.reason))
                 places |= {output: place for place, output in enumerate(task.outputs, count)}
                 count += len(task.work.outputs) if isinstance(task.work, Call) else 1
         wanted = tuple(places[source] for source in results)
         return tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted
+
+    def _would_expose(self, copy: _Task) -> bool:
+        work, _, outputs, _ = self.tasks[stored := copy.operands[0]]
+        is_saved = isinstance(work, Call) and outputs.index(stored) in work.saved
+        return is_saved and copy.outputs[0].result in self.uses.overwritable
 
     def _add_task(self, whole: Whole) -> None:
         step = self.graph.steps[whole.step]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from ..autograd.execution import Onlooker
+from ..backends import requested_backend
 from ..formula.call import Call
 
 
@@ -13,6 +15,14 @@ class Observation(NamedTuple):
     call: Call | None  # None for PyTorch's own work
     reason: str | None = None  # why it is PyTorch's, or a call of its own
     in_place: Call | None = None  # what writes the call's result into its first operand
+    in_a_graph: bool = False  # of `torch.compile`: then the name is a region's or a node's, with its line
+    is_running: bool = False  # it has been described, or is a derivative, and would now be launched
 
 
 observer: ContextVar[Callable[[Observation], None] | None] = ContextVar("stridewise_observer", default=None)
+
+
+def backend_or_onlooker(name: str) -> str | Onlooker:
+    if (observe := observer.get()) is None:
+        return requested_backend()
+    return lambda call, operands: observe(Observation(name, operands, call, is_running=True))

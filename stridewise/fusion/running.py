@@ -15,7 +15,7 @@ from ..backends import requested_backend
 from ..cache import Section
 from ..torch_internals import is_intercepted
 from . import independent
-from .lowering import lower
+from .lowering import Uses, lower
 from .observer import observer
 from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
 from .recording import Recording, begin, current, keep
@@ -144,7 +144,7 @@ def _returned_and_stored(
 
 def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwatched: bool) -> _Leaf:
     builder, inputs = recording.built(), recording.inputs
-    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], may_save_outputs=False)
+    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=Uses())
     node, caller = recording.node, torch.is_grad_enabled()
     modes = frozenset(earlier.call.grad for earlier in node.path() if earlier.call)
     modes = modes if modes - {caller} else frozenset()

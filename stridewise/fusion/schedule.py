@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import torch_internals as internals
+from ..autograd.derivatives import saved_at_most
 from ..autograd.execution import runner_for
 from ..autograd.function import apply, run_differentiably
 from ..backends import requested_backend
@@ -16,7 +17,7 @@ from ..formula.graph import Number
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import broadcast_shape
 from ..kernels.runner import picker
-from .observer import Observation, observer
+from .observer import Observation, backend_or_onlooker, observer
 from .operands import left_to_torch
 from .sharded import NotLocal, run_on_shards
 
@@ -66,7 +67,11 @@ class Schedule(NamedTuple):
         """Run it on anything. `in_torch` serves tracers and foreign tensors."""
         backend, tensors = requested_backend(), [inputs[place] for place in self.tensors]
         if observe := observer.get():
-            return self._run(_evaluate_with_strides, inputs, functools.partial(_tell, observe, name))
+            return self._run(
+                functools.partial(apply, backend=backend_or_onlooker(name)),
+                inputs,
+                functools.partial(_tell, observe, name),
+            )
         if left_to_torch(tensors):
             try:
                 return self._run(functools.partial(run_on_shards, backend), inputs)
@@ -84,6 +89,14 @@ class Schedule(NamedTuple):
             and broadcast_shape([spec.shape for spec in call.inputs]) == call.shape
             for call, _, _ in self.stages
         )
+
+    def may_save(self, place: int) -> bool:
+        """Whether a backward could read the input at this place."""
+        for work, operands, _ in self.stages if place in self.used else ():
+            read = [position for position, source in enumerate(operands) if source == self.used.index(place)]
+            if read and (not isinstance(work, Call) or not set(read).isdisjoint(saved_at_most(work))):
+                return True
+        return False
 
     def evaluate(self, inputs: Sequence[Any]) -> Outputs:
         return self._run(functools.partial(evaluate, traced=True), inputs)
@@ -104,14 +117,6 @@ class Schedule(NamedTuple):
 def _tell(observe: Callable[[Observation], None], name: str, stage: Stage, operands: Sequence[Any]) -> None:
     if isinstance(stage.work, Call) or stage.reason:
         observe(Observation(name, operands, stage.work if isinstance(stage.work, Call) else None, stage.reason))
-
-
-def _evaluate_with_strides(call: Call, operands: Sequence[Any]) -> Outputs:
-    """With the strides that a kernel would give, which the next call's plan depends on."""
-    return [
-        y if y.stride() == spec.strides else y.new_empty_strided(spec.shape, spec.strides).copy_(y)
-        for y, spec in zip(evaluate(call, operands, traced=True), call.outputs, strict=True)
-    ]
 
 
 def _apply_to_subclasses(call: Call, operands: Sequence[Any], backend: str) -> Outputs:

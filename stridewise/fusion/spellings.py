@@ -49,10 +49,15 @@ def name_of(func: Any) -> str:
     return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[no-any-return]
 
 
+def is_torchs_own(func: Any) -> bool:
+    """Whether it is in `torch`, `torch.nn.functional`, `torch.special` or `torch.linalg`, or a tensor's method."""
+    return id(func) in _TORCHS_OWN
+
+
 def spelling_of(func: Any) -> Spelling | None:
     """`torch.add`, `Tensor.add_`, `Tensor.__iadd__` and `Tensor.__radd__` are all spellings of "add"."""
     name, is_getter = name_of(func), getattr(func, "__name__", "") == "__get__"
-    if id(func.__self__ if is_getter else func) not in _TORCHS_OWN and not internals.is_aten_operator(func):
+    if not is_torchs_own(func.__self__ if is_getter else func) and not internals.is_aten_operator(func):
         return None
     base = "where_method" if func is Tensor.where else name.strip("_")
     in_place, reflected = name.endswith("_") and not name.startswith("_"), name.startswith("__r") and base != "rshift"

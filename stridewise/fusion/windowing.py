@@ -44,7 +44,9 @@ class _Reads(NamedTuple):
     loaded: dict[int, dict[Walk, Window | None]]
 
 
-def call_of(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -> tuple[Call, list[Source]]:
+def call_of(
+    splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None, may_be_saved: tuple[bool, ...]
+) -> tuple[Call, list[Source]]:
     """The call that computes outputs of one shape, and its operands. With `reduced`, some may be its statistics."""
     steps, device = splits.graph.steps, outputs[0].meta.device
     pieces, reads = _fitted(splits, outputs, reduced)
@@ -83,7 +85,7 @@ def call_of(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -
         for y, walks in zip(outputs, written, strict=True)
     )
     are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
-    return saving_cheapest(call, are_tensors, are_unrounded), operands
+    return saving_cheapest(call, are_tensors, are_unrounded, may_be_saved), operands
 
 
 def _rounds(half: Value, exact: Container[int]) -> bool:

@@ -19,13 +19,21 @@ def stored_bytes(tensors: Sequence[Tensor]) -> int:
     )
 
 
-class _Counter(internals.TorchDispatchMode):
-    total = 0
+class ByteCounter(internals.TorchDispatchMode):
+    """`ignored` has words in the names of operators."""
+
+    def __init__(self, ignored: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.total, self._ignored = 0, ("empty", "unsafe", *ignored)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would step aside
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name, written = func.overloadpacket.__name__, tensors_in(result)
-        if written and not func.is_view and "empty" not in name and "unsafe" not in name:
+        if written and not func.is_view and not any(word in name for word in self._ignored):
             self.total += stored_bytes(written if name.endswith("_like") else tensors_in(args) + written)
         return result
 
@@ -34,10 +42,10 @@ def eager_bytes(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int,
     """Forward and backward, if each operation reads its inputs and writes its outputs once."""
     with torch.inference_mode(False), torch.enable_grad():
         args = [meta_like(x) if isinstance(x, Tensor) else x for x in args]
-        with _Counter() as forward:
+        with ByteCounter() as forward:
             outputs = [y for y in tensors_in(function(*args)) if y.requires_grad]
         seeds = [torch.empty_like(y) for y in outputs]
-        with _Counter() as backward:
+        with ByteCounter() as backward:
             if outputs:
                 torch.autograd.grad(outputs, [x for x in tensors_in(args) if x.requires_grad], seeds, allow_unused=True)
     return forward.total, backward.total

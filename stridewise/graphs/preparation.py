@@ -1,0 +1,148 @@
+"""Changes to a graph that keep its meaning, and let more of it fuse."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from .. import torch_internals as internals
+from ..fusion.operands import tensors_in
+from ..fusion.spellings import READS_ONLY_METADATA
+from .memory import Buffer, aliased_inputs, buffers
+from .nodes import concrete, elements, example, function_of, name_of, needs_gradient
+from .pieces import add_bias, held_back, in_pieces
+from .roles import Role, Verdict, decide, is_public, role, verdict
+
+_MAX_PIECES = 8
+
+
+def prepare(graph: Graph) -> None:
+    for node in graph.nodes:
+        _fix_metadata(node)
+    _drop_unused(graph)
+    _write_to_copies(graph)
+    memory = buffers(graph)
+    for node in list(graph.nodes):
+        _move_bias(node, memory[node])
+    _unshare_views(graph)
+
+
+def _retarget(node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
+
+
+def _fix_metadata(node: Node) -> None:
+    """`x.type_as(y)` and the like need not wait for `y`."""
+    if (rewrite := READS_ONLY_METADATA.get(function_of(node))) and not str(node.target).startswith("new_"):
+        args, kwargs = torch.fx.map_arg((node.args[1:], node.kwargs), example)
+        function, args, kwargs = rewrite(node.args[0], *args, **kwargs)
+        if not any(isinstance(x, torch.SymInt) for arg in args if isinstance(arg, torch.Size) for x in arg):
+            node.target, node.args, node.kwargs = function.__name__, args, kwargs
+
+
+def _drop_unused(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        is_number = role(node) is Role.READS and not tensors_in(example(node))
+        is_idle = role(node) in (Role.COMPUTES, Role.VIEWS) or node.target in internals.traced_without_effect
+        if (is_number or is_idle) and not node.users:
+            graph.erase_node(node)
+
+
+def _write_to_copies(graph: Graph) -> None:
+    """A write to a new tensor that has no alias yet is just another step. Inside a kernel, the copy costs nothing."""
+    unaliased: set[Node] = set()  # made since the last change of mode
+    earlier: set[Node] = set()
+    for node in graph.nodes:
+        earlier.add(node)
+        if role(node) is Role.WRITES and node.args and (target := node.args[0]) in unaliased:
+            decide(node, verdict(node)._replace(role=Role.COMPUTES))
+            _retarget(node, _on_a_copy(function_of(node)), *node.args, **node.kwargs)
+            target.replace_all_uses_with(node, lambda user: user not in earlier)
+        if role(node) in (Role.WRITES, Role.ACTS):
+            unaliased.clear()
+        unaliased -= set(aliased := aliased_inputs(node))
+        if not aliased and (role(node) is Role.COMPUTES or is_public(node)):
+            unaliased.add(node)
+
+
+@functools.cache
+def _on_a_copy(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def on_a_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return write(target.clone(), *args, **kwargs)
+
+    on_a_copy.__name__ = write.__name__
+    return on_a_copy
+
+
+def _move_bias(node: Node, buffer: Buffer) -> None:
+    """So that a backward of ours sums its gradient on the way."""
+    if node.target is functional.linear and len(node.args) + len(node.kwargs) == 3 and len(node.args) >= 2:
+        multiply, (*factors, bias) = functional.linear, (*node.args, *node.kwargs.values())
+    elif function_of(node) in (torch.addmm, Tensor.addmm) and len(node.args) == 3 and not node.kwargs:
+        multiply, (bias, *factors) = torch.mm, node.args
+    else:
+        return
+    if not (isinstance(bias, Node) and needs_gradient(bias) and needs_gradient(node)) or bias in factors:
+        return
+    with node.graph.inserting_before(node):
+        product = node.graph.call_function(multiply, tuple(factors))
+        total = node.graph.call_function(add_bias, (product, bias))
+    product.meta = dict(node.meta)
+    total.meta = {key: x for key, x in node.meta.items() if x is not verdict(node)}
+    is_known = role(total) is Role.COMPUTES
+    if is_known and _only_feeds_regions(node):
+        node.replace_all_uses_with(total)
+        node.graph.erase_node(node)
+        return
+    node.graph.erase_node(total)
+    node.graph.erase_node(product)
+    if (
+        is_known
+        and buffer.is_private
+        and example(bias).shape == example(node).shape[-1:]
+        and (split := _split_of(node))
+    ):
+        with node.graph.inserting_before(node):
+            held = node.graph.call_function(held_back, (bias, factors[0]))
+        node.replace_input_with(bias, held)
+        _retarget(split, in_pieces, split.args[0], bias, held, len(example(split)))
+        for changed in (held, split, *split.users):
+            decide(changed, Verdict(Role.READS))
+
+
+def _split_of(node: Node) -> Node | None:
+    """The node that comes next but for reshapes, if it cuts the last dimension into a few equal pieces."""
+    user, width = node.next, example(node).shape[-1]
+    if list(node.users) != [user] or role(user) is not Role.VIEWS or isinstance(width, torch.SymInt):
+        return None
+    if name_of(user) in ("view", "reshape"):
+        return _split_of(user) if example(user).dim() and concrete(example(user).shape[-1]) == width else None
+    if name_of(user) not in ("split", "chunk") or not 1 < len(pieces := example(user)) <= _MAX_PIECES:
+        return None
+    return user if all(concrete(x.shape[-1]) == width / len(pieces) for x in pieces) else None
+
+
+def _only_feeds_regions(node: Node) -> bool:
+    return all(role(x) is Role.COMPUTES or (role(x) is Role.VIEWS and _only_feeds_regions(x)) for x in node.users)
+
+
+def _unshare_views(graph: Graph) -> None:
+    """Each reader of a reshaped or transposed tensor gets a view of its own, so that it can have its own gradient."""
+    memory = buffers(graph)
+    for node in reversed(graph.nodes):
+        is_whole = isinstance(example(node), Tensor) and role(node) is Role.VIEWS
+        base = node.all_input_nodes[0] if is_whole else node
+        if (
+            is_whole
+            and isinstance(example(base), Tensor)
+            and elements(node) == elements(base)
+            and memory[node].is_private
+        ):
+            for user in list(node.users)[1:]:
+                with graph.inserting_before(node):
+                    user.replace_input_with(node, twin := graph.node_copy(node))
+                memory[twin] = memory[node]

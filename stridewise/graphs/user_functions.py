@@ -1,0 +1,100 @@
+"""A user's `autograd.Function`, which Dynamo has traced into a graph for each direction.
+
+It traces the backward with gradients off, so that graph has no second derivative, and no trace of the user's own
+`no_grad` blocks. Those are found in the source.
+"""
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .. import torch_internals as internals
+from .nodes import frames
+
+_SWITCH = re.compile(r"\b(?:(no_grad|inference_mode|set_grad_enabled\(False\))|enable_grad|set_grad_enabled\(True\))")
+_DEPENDS_ON_THE_MODE = re.compile(r"is_grad_enabled|set_grad_enabled\((?!True\)|False\))")
+
+
+def apply_function(forward: GraphModule, backward: GraphModule, *args: Any, doubt: str | None, **options: Any) -> Any:
+    if internals.is_transformed():
+        return torch.ops.higher_order.autograd_function_apply(forward, backward, *args, **options)
+    return _Traced.apply((forward, backward, doubt, options), *args)
+
+
+class _Traced(torch.autograd.Function):
+    """Unlike Dynamo's, it saves through autograd: with version checks and hooks, and only until the backward."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Any, *args: Any) -> Any:
+        forward, ctx.graph, ctx.doubt, options = job
+        outputs, values = forward.forward(*args)
+        ctx.places = [place for place in options["saved_for_backward_idx"] if isinstance(values[place], Tensor)]
+        ctx.save_for_backward(*(values[place] for place in ctx.places))
+        ctx.others = [None if place in ctx.places else x for place, x in enumerate(values)]
+        listed = outputs if isinstance(outputs, (tuple, list)) else [outputs]
+        ctx.mark_dirty(*(listed[place] for place in options.get("dirty_idx", ())))
+        ctx.mark_non_differentiable(*(listed[place] for place in options["non_differentiable_idx"]))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> Any:
+        if ctx.doubt and torch.is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True reached an autograd.Function whose backward depends on the grad mode, at "
+                f"{ctx.doubt}. torch.compile traced it without gradients: call it through torch.compiler.disable"
+            )
+        saved = dict(zip(ctx.places, ctx.saved_tensors, strict=True))
+        return None, *ctx.graph.forward(*seeds, *(saved.get(place, x) for place, x in enumerate(ctx.others)))
+
+
+def restore_grad_modes(backward: GraphModule, caller: Node) -> str | None:
+    """Let the graph follow the caller's mode, as the user's code does. Returns a line at which that is not known."""
+    graph, outer = backward.graph, len(frames(caller))
+    for node in graph.find_nodes(op="call_function", target=internals.traced_grad_mode):
+        graph.erase_node(node)
+    calls = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
+    modes = [_mode(frames(node)[outer:]) for node in calls]
+    if any(mode is not None for mode in modes):
+        with graph.inserting_before(calls[0]):
+            callers = graph.call_function(torch.is_grad_enabled)
+        callers.meta["example_value"] = False
+        for node, earlier, mode in zip(calls, [None, *modes], modes, strict=False):
+            if mode is not earlier:
+                with graph.inserting_before(node):
+                    graph.call_function(internals.traced_grad_mode, (callers if mode is None else mode,))
+    backward.recompile()
+    doubts = (f"{path}:{line}" for node in calls for path, line in frames(node)[outer:] if _is_in_doubt(path, line))
+    return next(doubts, None)
+
+
+def _mode(stack: Sequence[tuple[str, int]]) -> bool | None:
+    """That of the innermost block or decorator that sets one."""
+    for path, line in reversed(stack):
+        for scope in reversed(_scopes(path, line)):
+            headers = scope.items if isinstance(scope, ast.With) else scope.decorator_list
+            if switches := _SWITCH.findall(" ".join(map(ast.unparse, headers))):
+                return not switches[-1]
+    return None
+
+
+def _is_in_doubt(path: str, line: int) -> bool:
+    functions = [scope for scope in _scopes(path, line) if isinstance(scope, ast.FunctionDef)]
+    return bool(functions and _DEPENDS_ON_THE_MODE.search(ast.unparse(functions[-1])))
+
+
+def _scopes(path: str, line: int) -> list[ast.With | ast.FunctionDef]:
+    """The innermost function around a line, and the `with` blocks inside that, outermost first."""
+    around = [x for x in _all_scopes("".join(linecache.getlines(path))) if x.lineno <= line <= (x.end_lineno or 0)]
+    return around[max((nth for nth, x in enumerate(around) if isinstance(x, ast.FunctionDef)), default=0) :]
+
+
+@functools.lru_cache(16)
+def _all_scopes(source: str) -> list[ast.With | ast.FunctionDef]:
+    return [x for x in ast.walk(ast.parse(source)) if isinstance(x, (ast.With, ast.FunctionDef))]

@@ -1,0 +1,102 @@
+"""Unedited models of transformers under `torch.compile(backend="stridewise")`, beside eager PyTorch.
+
+A sample runs by default. `--all-architectures` runs the rest, and the longer training.
+"""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import stridewise as sw
+
+from .architectures import ARCHITECTURES, build
+from .helpers import DEVICE, saved_bytes
+
+SAMPLE = ("llama", "gpt2", "resnet")
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="stridewise", **options)
+
+
+def step(run, model, inputs):
+    result = run(**inputs)
+    gradients = torch.autograd.grad(
+        result.loss, [p for p in model.parameters() if p.requires_grad], materialize_grads=True
+    )
+    return result.loss, result.logits, torch.cat([g.flatten() for g in gradients])
+
+
+def assert_same_step(ours, theirs):
+    for got, wanted in zip(ours, theirs, strict=True):
+        assert (got - wanted).norm() <= 1e-4 * wanted.norm()
+
+
+@pytest.fixture
+def everything(request):
+    return request.config.getoption("--all-architectures")
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_forward_and_backward(launches, everything, name):
+    if not everything and name not in SAMPLE:
+        pytest.skip("not in the sample")
+    model, inputs = build(name)
+    given = inputs()
+    assert_same_step(step(compiled(model), model, given), step(model, model, given))
+    assert launches
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "convnext"])
+def test_no_more_is_saved_than_by_eager(everything, name):
+    if not everything and name != "bert":
+        pytest.skip("not in the sample")
+    model, inputs = build(name)
+    given = {key: x.bfloat16() if x.is_floating_point() else x for key, x in inputs().items()}
+    ours, theirs = (saved_bytes(lambda run=run: run(**given)) for run in (compiled(model.bfloat16().train()), model))
+    assert ours <= theirs
+
+
+def test_training_follows_its_eager_twin(everything):
+    model, inputs = build("llama", num_hidden_layers=2 if everything else 1)
+    batches, curves = [inputs() for _ in range(4)], []
+    for twin, wrap in ((copy.deepcopy(model), compiled), (model, lambda x: x)):
+        run, optimizer, losses = wrap(twin.train()), torch.optim.AdamW(twin.parameters(), 3e-3), []
+        for number in range(50 if everything else 5):
+            losses.append(run(**batches[number % 4]).loss)
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+        curves.append(torch.stack(losses))
+    assert_close(*curves, rtol=1e-4, atol=0)
+    assert curves[0][-1] < curves[0][0]
+    print("losses:", curves[0][[0, -1]].tolist(), "largest gap:", (curves[0] - curves[1]).abs().max().item())
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_with_a_cache(launches, everything, cache):
+    if not everything and cache == "static":
+        pytest.skip("not in the sample")
+    model, _ = build("llama", num_hidden_layers=1)
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    prompt = torch.randint(3, 64, (2, 5), device=DEVICE)
+    wanted = model.generate(prompt, **options)
+    model.forward = compiled(model.forward)
+    got = model.generate(prompt, **options)
+    assert_close((got.sequences, got.logits), (wanted.sequences, wanted.logits))
+    assert launches
+
+
+def test_explain_counts_a_model_that_has_no_memory():
+    with torch.device("meta"):
+        model, _ = build("llama", hidden_size=4096, head_dim=128, intermediate_size=14336, use_cache=False)
+    tokens = torch.zeros(4, 4096, dtype=torch.long, device="meta")
+    with sw.backend("auto"):
+        explanation = sw.explain(compiled(model.bfloat16()), input_ids=tokens, labels=tokens)
+    assert explanation.eager_bytes > 4 * explanation.compiled_bytes
+    assert "2 x region silu, mul at " in str(explanation) and "modeling_llama.py:" in str(explanation)
