@@ -1,7 +1,6 @@
 """Time stridewise beside its peers on a GPU. Without one, check the cases at a tiny size and count."""
 
 import argparse
-import importlib.util
 import math
 import os
 import re
@@ -14,8 +13,10 @@ import torch
 from . import plots, report, results
 from .cases import CASES, DTYPES
 from .counted import Count
-from .models import MODELS, Overheads, TrainingStep
-from .rows import COMPILED, OURS, Row
+from .models import BACKEND, CountedStep, TrainingStep, implementations
+from .networks import NETWORKS
+from .overheads import Overheads
+from .rows import OURS, Row
 from .workers import NOT_RUN, Job, Record, run_jobs
 
 _SIZES = "256MB,4KB,16MB,1GB,1MB"  # in order of importance, for when time runs out
@@ -39,17 +40,16 @@ def _batches(options: argparse.Namespace) -> list[tuple[list[Job], dict[str, str
 
     names = [name for name, case in CASES.items() if chosen(name, case.group)]
     cases = [(name, dtype) for dtype in options.dtypes for name in names]
-    models = [name for name in MODELS if chosen(name, "models") and not options.rows_only]
-    if importlib.util.find_spec("transformers") is None:
-        models = [name for name in models if name not in ("BERT", "Llama")]
+    models = [name for name in NETWORKS if chosen(name, "models") and not options.rows_only]
     if torch.cuda.is_available():
         rows: list[Job] = [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
-        whole: list[Job] = [TrainingStep(name, way, "cuda") for name in models for way in (OURS, "eager", COMPILED)]
+        whole: list[Job] = [TrainingStep(name, way, "cuda") for name in models for way in implementations(name)]
         whole += [Overheads()] if chosen("overheads") and not options.rows_only else []
         return [(rows[: len(names)] + whole + rows[len(names) :], {})]
     checks: list[Job] = [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
-    checks += [TrainingStep(name, way, "cpu") for name in models for way in (OURS, "eager")]
-    counts: list[Job] = [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
+    checks += [TrainingStep(name, way, "cpu") for name in models for way in (BACKEND, OURS, "eager")]
+    counts: list[Job] = [CountedStep(name) for name in models]
+    counts += [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
     return [(checks, {"TRITON_INTERPRET": "1"}), (counts, {"TRITON_INTERPRET": "0"})]
 
 
@@ -111,7 +111,7 @@ def main() -> int:
         parser.error(f"nothing to run matches {options.filter!r}; the cases are: {', '.join(CASES)}")
     plots.draw(data, options.out)
     print(re.split(r"\n## (?:bf16|fp32),", report.markdown(data))[0], f"\nThe full report is in {options.out}.")
-    errors = {r["error"] for r in data["records"] if "error" in r and r.get("implementation", OURS) == OURS}
+    errors = {r["error"] for r in data["records"] if "error" in r and r.get("implementation", OURS) in (OURS, BACKEND)}
     return os.EX_TEMPFAIL if errors == {NOT_RUN} else int(bool(errors))
 
 

@@ -11,7 +11,7 @@ from stridewise.models.explanation import planned_calls
 from stridewise.models.traffic import eager_bytes
 
 from .cases import CASES, directions, make_inputs
-from .workers import Record
+from .workers import Job, Record
 
 _ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bsuf](\d+)\s")
 _PREFETCH = re.compile(r"\bcp\.async\.c[ag]\.shared\.global\S*\s+\[[^]]*\],\s*\[[^]]*\],\s*(\w+)")
@@ -50,7 +50,7 @@ def resources(launch: Launch) -> dict[str, Any]:
 
 
 @dataclass
-class Count:
+class Count(Job):
     case: str
     dtype: str
     size: int

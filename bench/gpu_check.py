@@ -17,7 +17,7 @@ _UNFINISHED = "left jobs undone, and none failed,"
 _PYTEST = ["-m", "pytest", "-v", "--tb=short", "--failures-at-once"]
 _OPTIONAL = {
     "expecttest": "the conformance tests are skipped",
-    "transformers": "the BERT and Llama tests and rows are skipped",
+    "transformers": "the tests and rows of its models are skipped",
     "liger_kernel": "Liger is not compared",
     "flag_gems": "FlagGems is not compared",
 }

@@ -15,8 +15,8 @@ def compiled_afresh(function: Function, fullgraph: bool = True) -> Function:
 
     config.donated_buffer = False  # or a compiled backward could run only once
 
-    def call(*inputs: Tensor) -> Any:
-        return function(*inputs)
+    def call(*inputs: Tensor, **named: Tensor) -> Any:
+        return function(*inputs, **named)
 
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
     # A choice of kernel that was made on a busy GPU must not be stored.

@@ -1,14 +1,11 @@
-"""Whole training steps, and the costs that no layout shows: the first call, and `accelerate` when idle."""
+"""Whole training steps: timed on a GPU, and counted without one."""
 
 import contextlib
-import os
-import tempfile
+import importlib.util
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,83 +13,85 @@ from torch import Tensor
 import stridewise as sw
 
 from .inductor import compiled_afresh, forget_tuning
+from .networks import NETWORKS, build
 from .rows import COMPILED, OURS
-from .timing import Step, call_time, peak_bytes
-from .workers import Record
+from .timing import Step, call_time, empty_disk_caches, peak_bytes
+from .workers import Job, Record
 
-MODELS = ("BERT", "Llama", "LSTMCell", "MLP")
-
-
-def _transformer(name: str, tiny: bool) -> tuple[torch.nn.Module, Callable[[Any], Tensor]]:
-    import transformers
-
-    width, batch, tokens = (32, 2, 8) if tiny else (1024, 16, 1024)
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": 2, "num_attention_heads": 8}
-    sizes |= {"vocab_size": 1000, "max_position_embeddings": tokens}
-    if name == "BERT":
-        model = transformers.BertModel(
-            transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-        )
-    else:
-        model = transformers.LlamaModel(transformers.LlamaConfig(**sizes, use_cache=False))
-    ids = torch.randint(1000, (batch, tokens))
-    return model, lambda run: run(ids).last_hidden_state
+BACKEND = "stridewise backend"  # and OURS is `sw.nn` where a model has drop-ins, or else `accelerate`
 
 
-def _layers(name: str, nn: Any, tiny: bool) -> tuple[torch.nn.Module, Callable[[Any], Tensor]]:
-    width, batch = (8, 2) if tiny else (1024, 16384)
-    x = torch.randn(batch, width)
-    if name == "LSTMCell":
-        return nn.LSTMCell(width, width), lambda cell: cell(x, cell(x, cell(x, cell(x))))[0]
-    first = (
-        [nn.Linear(width, 4 * width), nn.GELU()] if nn is torch.nn else [nn.Linear(width, 4 * width, activation="gelu")]
-    )
-    return torch.nn.Sequential(*first, nn.Linear(4 * width, width)), lambda run: run(x)
+def implementations(model: str) -> list[str]:
+    liger = ["Liger"] if model == "Llama" and importlib.util.find_spec("liger_kernel") else []
+    return [BACKEND, "eager", COMPILED, *liger, OURS]
 
 
 @dataclass
-class TrainingStep:
-    """Forward and backward in bf16. Transformers run under `accelerate`; the others use `sw.nn`."""
+class TrainingStep(Job):
+    """A forward and backward."""
 
     model: str
     implementation: str
     device: str
     step: Step | None = field(default=None, repr=False)
     accelerated: Any = field(default=None, repr=False)  # the last step's report
+    found: Record = field(default_factory=dict, repr=False)
+    caches: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, repr=False)
+
+    @property
+    def is_isolated(self) -> bool:  # type: ignore[override]
+        """So that the first step finds nothing compiled, and Liger's patches reach no other model."""
+        return self.device == "cuda"
 
     def prepare(self) -> None:
-        ours, tiny, unedited = self.implementation == OURS, self.device != "cuda", self.model in ("BERT", "Llama")
-        torch.manual_seed(0)
-        with torch.device(self.device), _default_dtype(torch.bfloat16):
-            model, output = (
-                _transformer(self.model, tiny) if unedited else _layers(self.model, sw.nn if ours else torch.nn, tiny)
-            )
-        run = compiled_afresh(model, fullgraph=False) if self.implementation == COMPILED else model
+        self.caches.enter_context(empty_disk_caches())
+        self.step, start = self._step(), time.perf_counter()
+        try:
+            float(self.step())
+        except RuntimeError as error:
+            if self.implementation != COMPILED:
+                raise
+            self.found = {"error": str(error).partition("\n")[0][:200]}  # it has no second derivative
+        else:
+            self.found = {"first_step_us": (time.perf_counter() - start) * 1e6} if self.device == "cuda" else {}
+
+    def _step(self) -> Step:
+        drops_in = self.implementation == OURS and NETWORKS[self.model].has_drop_ins
+        accelerates = self.implementation == OURS and not drops_in
+        model, loss_of = build(self.model, self.device, sw.nn if drops_in else torch.nn)
+        run, parameters = self._wrapped(model), list(model.parameters())
 
         def step() -> Tensor:
             # Without a GPU the point is to check the kernels, which `auto` would not run.
             with (
-                sw.backend("triton" if tiny else "auto"),
-                sw.accelerate() if ours and unedited else contextlib.nullcontext() as self.accelerated,
+                sw.backend("auto" if self.device == "cuda" else "triton"),
+                sw.accelerate() if accelerates else contextlib.nullcontext() as self.accelerated,
             ):
-                loss = output(run)[..., :8].float().square().mean()
-            loss.backward()
-            model.zero_grad()
+                loss = loss_of(run)
+            torch.autograd.grad(loss, parameters, allow_unused=True)
             return loss.detach()
 
-        self.step = step
-        step()
+        return step
+
+    def _wrapped(self, model: torch.nn.Module) -> Any:
+        if self.implementation == "Liger":
+            from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+            apply_liger_kernel_to_llama(model=model)
+        if self.implementation == COMPILED:
+            return compiled_afresh(model, fullgraph=False)
+        return _with_our_backend(model) if self.implementation == BACKEND else model
 
     def measure(self) -> list[Record]:
+        with self.caches:
+            identity = {"kind": "model", "model": self.model, "implementation": self.implementation}
+            return [identity | self.found | ({} if "error" in self.found else self._measured())]
+
+    def _measured(self) -> Record:
         assert self.step is not None
         if self.implementation == COMPILED:
             forget_tuning()
-        record: Record = {
-            "kind": "model",
-            "model": self.model,
-            "implementation": self.implementation,
-            "loss": float(self.step()),
-        }
+        record: Record = {"loss": float(self.step()), "second_order": NETWORKS[self.model].is_second_order}
         if self.accelerated is not None:
             left: Counter[str] = Counter()
             for (_, reason), count in self.accelerated.left.items():
@@ -100,50 +99,26 @@ class TrainingStep:
             record |= {"taken": dict(self.accelerated.taken), "left": dict(left)}
         if self.device == "cuda":
             record |= {"peak_bytes": peak_bytes(self.step), "call_us": call_time(self.step, calls=3)}
-        return [record]
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Any:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+        return record
 
 
 @dataclass
-class Overheads:
+class CountedStep(Job):
+    """What `explain` counts for the model at its full size."""
+
+    model: str
+    counts: Record = field(default_factory=dict, repr=False)
+
     def prepare(self) -> None:
-        self._first_calls(lambda x, y: x * y + 1)  # loads both compilers, which happens once a process
+        model, loss_of = build(self.model, "meta")
+        with sw.backend("auto"):
+            explanation = sw.explain(loss_of, _with_our_backend(model))
+        self.counts = {"bytes": explanation.compiled_bytes, "eager_bytes": explanation.eager_bytes}
 
     def measure(self) -> list[Record]:
-        x, times = torch.ones(64, 64, device="cuda"), {}
-        calls: dict[str, Step] = {"x * x": lambda: x * x, "x.sum(0)": lambda: x.sum(0)}
-        for name, call in calls.items():
-            times[f"{name}, eager"] = call_time(call, 500)
-            with sw.accelerate():
-                times[f"{name}, left alone by accelerate"] = call_time(call, 500)
-        fused, compiled = sw.fuse(lambda a, b: a * b), compiled_afresh(torch.mul)
-        products: dict[str, Any] = {"sw.mul": sw.mul, "a fused product": fused, "a compiled product": compiled}
-        for name, function in products.items():
-            function(x, x)
-            times[f"{name}, no grad"] = call_time(lambda function=function: function(x, x), 500)  # type: ignore[misc]
-        times |= self._first_calls(lambda x, y: torch.tanh(x * (1 + y)) * 3 - y)
-        return [{"kind": "overhead", "what": what, "call_us": quantiles} for what, quantiles in times.items()]
+        return [{"kind": "counted model", "model": self.model, **self.counts}]
 
-    def _first_calls(self, function: Callable[..., Tensor]) -> dict[str, list[float]]:
-        inputs, times = [torch.ones(shape, device="cuda", requires_grad=True) for shape in ((512, 512), (512,))], {}
-        wrappers: dict[str, Any] = {"sw.fuse": sw.fuse, "torch.compile": compiled_afresh}
-        for name, wrap in wrappers.items():
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder),
-            ):
-                start = time.perf_counter()
-                wrap(function)(*inputs).sum().backward()
-                torch.cuda.synchronize()
-                elapsed = (time.perf_counter() - start) * 1e6
-            times[f"first forward and backward, {name}, empty disk cache, one run"] = [elapsed] * 3
-        return times
+
+def _with_our_backend(model: torch.nn.Module) -> Any:
+    torch.compiler.reset()  # other models count towards Dynamo's recompile limit
+    return torch.compile(model, backend="stridewise", dynamic=False)

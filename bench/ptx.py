@@ -10,7 +10,7 @@ from stridewise.models.explanation import planned_calls
 
 from .cases import CASES, DTYPES, make_inputs
 from .counted import compiled_for_h100
-from .workers import Record, run_jobs
+from .workers import Job, Record, run_jobs
 
 _SIZES = {"4KB": 1 << 12, "256MB": 1 << 28}  # below and above the size at which the special tilings begin
 _SOURCE_POSITIONS = re.compile(r"^\s*(\.loc\s|\.file\s|//|\$L__(tmp|func_begin|func_end)\d+:|$)")
@@ -25,7 +25,7 @@ def instructions(ptx: str) -> str:
 
 
 @dataclass
-class Dump:
+class Dump(Job):
     case: str
     dtype: str
     size: str

@@ -1,11 +1,12 @@
-"""A data file as Markdown. Losses come first."""
+"""A data file as Markdown. Whole models come first, then every loss, then each operation."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from .models import BACKEND
 from .results import Results, of_kind, size_name, timed_rows
-from .rows import OURS
+from .rows import COMPILED, OURS
 from .workers import NOT_RUN
 
 NOISE = 0.03  # two timings closer than this, or whose quantiles overlap, are a tie
@@ -41,7 +42,19 @@ def _sections(results: Results) -> Iterator[tuple[str, Sequence[str], Iterable[S
     large = {key: row for key, row in rows.items() if key[1] >= LARGE}
     peers = list(dict.fromkeys(name for row in rows.values() for name in row if name not in (OURS, "copy")))
     identity = ["Case", "Dtype", "Size", "Direction"]
+    steps = {(r["model"], r["implementation"]): r for r in of_kind(results, "model") if "call_us" in r}
+    measures = ["Step, us", "Speed over eager", "Peak memory", "First step, s", "Loss", "Calls that accelerate took"]
+    yield "Training steps", ["Model", "Implementation", *measures], (_model(r, steps) for r in steps.values())
+    yield (
+        "Counted, not timed: a training step's bytes outside matrix products, convolutions, attention and embeddings",
+        ["Model", "Eager", "With the backend", "Eager's over ours"],
+        (
+            [r["model"], size_name(r["eager_bytes"]), size_name(r["bytes"]), f"{r['eager_bytes'] / r['bytes']:.2f}"]
+            for r in of_kind(results, "counted model")
+        ),
+    )
     yield "Failures", ["What", "Error"], _failures(results)
+    yield "Missed targets of the backend", ["Model", "Target", "Measured"], _missed_model_targets(steps)
     yield "Missed targets, at 256 MB or more", [*identity, "Target", "Measured"], _missed_targets(large)
     yield (
         "Slower than a peer in kernel time, at 256 MB or more",
@@ -54,19 +67,6 @@ def _sections(results: Results) -> Iterator[tuple[str, Sequence[str], Iterable[S
         ),
     )
     yield "Wins / ties / losses over all rows", ["Size", "Measure", *peers], _tally(rows, peers)
-    yield (
-        "Training steps",
-        [
-            "Model",
-            "Implementation",
-            "Step, us",
-            "Speed over eager",
-            "Peak memory",
-            "Loss",
-            "Calls that accelerate took",
-        ],
-        _models(results),
-    )
     yield "Overheads", ["What", "Time, us"], ([r["what"], _time(r["call_us"])] for r in of_kind(results, "overhead"))
     for (dtype, size), keys in itertools.groupby(sorted(rows, key=lambda k: (-k[1], k[0])), key=lambda k: k[:2]):
         header = [
@@ -101,6 +101,8 @@ def _failures(results: Results) -> Iterator[list[str]]:
     for r in failed:
         if r["kind"] == "row":
             yield [f"{r['implementation']}: {r['case']}, {r['dtype']}, {size_name(r['size'])}", _cell(r["error"])]
+        elif r["kind"] == "model":
+            yield [f"{r['implementation']}: {r['model']}", _cell(r["error"])]
         elif r["error"] != NOT_RUN:
             yield [r["job"], _cell(r["error"])]
     if not_run:
@@ -140,21 +142,31 @@ def _tally(rows: dict[Any, Row], peers: Sequence[str]) -> Iterator[list[str]]:
         yield [size_name(size), "kernel time" if measure == "kernel_us" else "whole call", *cells]
 
 
-def _models(results: Results) -> Iterator[list[str]]:
-    records = [r for r in of_kind(results, "model") if "call_us" in r]
-    eager = {r["model"]: r["call_us"][0] for r in records if r["implementation"] == "eager"}
-    for r in records:
-        gain = eager.get(r["model"], float("nan")) / r["call_us"][0]
-        verdict = " (no gain)" if r["implementation"] == OURS and gain < 1 + NOISE else ""
-        yield [
-            r["model"],
-            r["implementation"],
-            _time(r["call_us"]),
-            f"{gain:.2f}{verdict}",
-            size_name(r["peak_bytes"]),
-            f"{r['loss']:.4g}",
-            _taken(r) if "taken" in r else "",
-        ]
+def _model(r: dict[str, Any], steps: dict[Any, Any]) -> list[str]:
+    gain = steps.get((r["model"], "eager"), {"call_us": [float("nan")]})["call_us"][0] / r["call_us"][0]
+    verdict = " (no gain)" if r["implementation"] in (OURS, BACKEND) and gain < 1 + NOISE else ""
+    return [
+        r["model"],
+        r["implementation"],
+        _time(r["call_us"]),
+        f"{gain:.2f}{verdict}",
+        size_name(r["peak_bytes"]),
+        f"{r['first_step_us'] / 1e6:.1f}" if "first_step_us" in r else "",
+        f"{r['loss']:.4g}",
+        _taken(r) if "taken" in r else "",
+    ]
+
+
+def _missed_model_targets(steps: dict[Any, Any]) -> Iterator[list[str]]:
+    for model, ours in ((model, r) for (model, name), r in steps.items() if name == BACKEND):
+        row = {name: r for (other, name), r in steps.items() if other == model} | {OURS: ours}
+        for peer in ("eager", COMPILED, "Liger"):
+            if peer in row and is_loss(row, peer, "call_us"):
+                yield [model, f"no slower than {peer}", f"{speedup(row, peer, 'call_us'):.2f}"]
+        if ours["second_order"] and "eager" in row and speedup(row, "eager", "call_us") < 1.5:
+            yield [model, "1.5 of eager", f"{speedup(row, 'eager', 'call_us'):.2f}"]
+        if COMPILED in row and (share := ours["first_step_us"] / row[COMPILED]["first_step_us"]) > 0.5:
+            yield [model, f"a first step in 0.5 of {COMPILED}'s time", f"{share:.2f}"]
 
 
 def _taken(record: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from stridewise.models.explanation import planned_calls
 from .cases import CASES, Function, directions, make_inputs, seeded
 from .inductor import compiled_afresh, forget_tuning
 from .timing import Step, call_time, captured, kernel_time, peak_bytes
-from .workers import Record
+from .workers import Job, Record
 
 OURS, COMPILED = "stridewise", "torch.compile"
 # On the norm of the error. Eager bf16 rounds every intermediate, and its gradients need this much.
@@ -44,7 +44,7 @@ def floor_bytes(function: Function, inputs: Sequence[Tensor]) -> dict[str, int]:
 
 
 @dataclass
-class Row:
+class Row(Job):
     case: str
     dtype: str
     size: int

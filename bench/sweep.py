@@ -82,7 +82,7 @@ _THRESHOLD_CASES = ("bias (add)", "LayerScale (mul)", "row normalizer (div)", "t
 
 
 @dataclass
-class Trial:
+class Trial(Job):
     """One case under each of a kind's settings."""
 
     kind: str
@@ -122,7 +122,7 @@ class Trial:
 
 
 @dataclass
-class Crossing:
+class Crossing(Job):
     """A forward and backward on one size of bf16 result, host time included, beside eager."""
 
     case: str

@@ -7,9 +7,10 @@ import multiprocessing
 import os
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -20,9 +21,13 @@ _GPU_BYTES_A_WORKER = 8 << 30  # a row of 1 GB peaks at 6 GiB, and a process's C
 _COMPILE_SHARE = 0.7  # of the time left, so that one slow job cannot keep its wave from being measured
 
 
-class Job(Protocol):
+class Job(ABC):
+    is_isolated = False  # in a process that runs no other job
+
+    @abstractmethod
     def prepare(self) -> None: ...
 
+    @abstractmethod
     def measure(self) -> list[Record]: ...
 
 
@@ -66,12 +71,16 @@ def _run_wave(wave: Sequence[tuple["_Worker", Job]], deadline: float) -> Iterato
     now = time.monotonic()
     compiled_by = now + _COMPILE_SHARE * (deadline - now)
     for worker, job in wave:
+        if job.is_isolated:
+            worker.kill()
         worker.send(job)
     failures = [worker.receive(job, compiled_by) for worker, job in wave]
     for (worker, job), failure in zip(wave, failures, strict=True):
         if not failure:
             worker.send(None)
         yield job, failure or worker.receive(job, deadline)
+        if job.is_isolated:
+            worker.kill()
 
 
 class _Worker:

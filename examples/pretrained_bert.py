@@ -1,6 +1,6 @@
-"""Run google-bert/bert-base-uncased, unedited, under `accelerate`. It downloads the model and needs `transformers`.
+"""Run google-bert/bert-base-uncased, unedited: compiled, and under `accelerate`. It needs `transformers`.
 
-The `auto` backend leaves a sentence this short to PyTorch. Set STRIDEWISE_BACKEND=triton to take every call.
+Without a GPU, set STRIDEWISE_BACKEND=triton and TRITON_INTERPRET=1, or PyTorch does all the work.
 """
 
 from typing import Any
@@ -14,11 +14,13 @@ NAME = "google-bert/bert-base-uncased"
 
 
 def compared(model: Any, inputs: Any) -> torch.Tensor:
-    """The accelerated model's logits, once they have matched PyTorch's."""
+    """The compiled model's logits, once both ways have matched PyTorch's."""
+    wanted, logits = model(**inputs).logits, torch.compile(model, backend="stridewise")(**inputs).logits
     with sw.accelerate() as report:
-        logits = model(**inputs).logits
-    print(report)
-    torch.testing.assert_close(logits, model(**inputs).logits, rtol=1e-3, atol=1e-3)
+        accelerated = model(**inputs).logits
+    print("accelerate", report)
+    torch.testing.assert_close((logits, accelerated), (wanted, wanted), rtol=1e-3, atol=1e-3)
+    print(f"compiled: the logits are within {(logits - wanted).abs().max():.1e} of PyTorch's")
     return logits
 
 

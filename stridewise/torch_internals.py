@@ -230,10 +230,14 @@ def fake_tensor(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype | Non
 _static_mode = functools.cache(FakeTensorMode)
 
 
-def as_fake(values: Any) -> Any:
-    """With each real tensor in them replaced by its fake twin, in the active mode."""
-    mode: Any = torch._C._get_dispatch_mode(_MODE_KEYS.FAKE)
-    return tree_map_only(Tensor, lambda x: mode.from_tensor(x) if type(x) in ORDINARY_TYPES else x, values)
+def as_fake(values: Any, mode: Any = None) -> Any:
+    """With each tensor that has memory replaced by its fake twin, by default in the active mode."""
+    mode = mode or torch._C._get_dispatch_mode(_MODE_KEYS.FAKE)
+
+    def twin(x: Tensor) -> Tensor:
+        return mode.from_tensor(x) if type(x) in ORDINARY_TYPES and not x.is_meta else x
+
+    return tree_map_only(Tensor, twin, values)
 
 
 def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:

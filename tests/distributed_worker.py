@@ -34,6 +34,33 @@ def check_data_parallel(mesh):
     assert_close([p.grad.full_tensor() for p in fsdp.parameters()], wanted)
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.norm = torch.nn.Linear(600, 600), torch.nn.LayerNorm(600)
+
+    def forward(self, x):
+        return self.norm(x + functional.gelu(self.dense(x)))
+
+
+def check_compiled(mesh, launches):
+    nn = torch.nn
+    model = nn.Sequential(*(Block() for _ in range(3)))
+    batch, seed = torch.randn(2, 2, 3, 600)
+    wanted = torch.autograd.grad((model(batch) * seed).sum() / 2, list(model.parameters()))
+    sharded = copy.deepcopy(model)
+    for part in (*sharded, sharded):
+        fully_shard(part, mesh=mesh)
+    # Small buckets make Dynamo cut the graph between them.
+    replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
+    for wrapped in (replicated, sharded):
+        launches.clear()
+        rank = distributed.get_rank()
+        (torch.compile(wrapped, backend="stridewise")(batch[rank]) * seed[rank]).sum().backward()
+        assert launches
+        assert_close([p.grad.full_tensor() if wrapped is sharded else p.grad for p in wrapped.parameters()], wanted)
+
+
 def check_dtensors(mesh, bound):
     def check(ours, theirs, placed, local):
         plain = [torch.rand(shape).add(0.5).requires_grad_() for shape, _ in placed]
@@ -86,6 +113,7 @@ def main(rank, path):
         check_data_parallel(mesh)
         assert started
         check_dtensors(mesh, started)
+        check_compiled(mesh, started)
     distributed.barrier()
     distributed.destroy_process_group()
     print("rank passed")

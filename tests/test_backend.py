@@ -205,7 +205,24 @@ def test_running_statistics_are_read_before_they_change():
     assert_close(gradient(compiled), gradient(lambda f: f))
 
 
-def test_sizes_and_floats_are_numbers(launches, monkeypatch):
+def test_a_hook_on_an_intermediate_sees_its_whole_gradient():
+    def function(x, w, b):
+        h = (x * b).sin()
+        h.register_hook(lambda g: g * g)
+        return (h @ w).tanh() + h
+
+    check(function, *doubles((4, 8), (8, 8), (8,)), order=1)
+
+
+def test_inference_mode(launches):
+    inputs = doubles((4, 8), (8, 8), (8,))
+    with torch.inference_mode():
+        assert_close(*(run(*inputs) for run in (compiled(block), block)))
+        assert_close(*(run(inputs[0].clone(), 0, 0) for run in (compiled(write_after_a_read), write_after_a_read)))
+    assert launches
+
+
+def test_sizes_and_floats_are_numbers(launches):
     def function(x, w, scale, power):
         h = (x @ w * scale + x.shape[0]).view(x.shape[0], 2, -1)
         return (F.layer_norm(h, h.shape[-1:]) / h.size(0)).flatten(1)[: x.shape[0] - 1] ** power
@@ -366,10 +383,16 @@ def test_biases_and_gradients_are_summed_in_our_kernels():
     assert set(other_work(lambda: torch.autograd.grad(results, leaves, seeds))) == {"aten.mm.default"}
 
 
-def test_an_activation_is_saved_once():
+@pytest.mark.parametrize("order", [0, 2])
+def test_an_activation_is_saved_once(order):
+    def derivative(run):
+        y = run(x)
+        for _ in range(order):
+            (y,) = torch.autograd.grad(y[:, 0].sum(), x, create_graph=True)
+
     network = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)).to(DEVICE)
     x = randn(32, 8, grad=True)
-    assert saved_bytes(lambda: compiled(network)(x)) <= saved_bytes(lambda: network(x))
+    assert saved_bytes(lambda: derivative(compiled(network))) <= saved_bytes(lambda: derivative(network))
 
 
 def test_it_follows_the_backend_on_each_call(launches):

@@ -48,6 +48,29 @@ def test_cuda_graph_replays_on_new_data(ours, theirs):
     assert_close(found, value_and_gradients(theirs, [x.detach().requires_grad_() for x in inputs]))
 
 
+def test_a_compiled_model_replays_in_a_cuda_graph_with_new_draws(launches, fresh_dynamo):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64)).cuda()
+    compiled = torch.compile(lambda x: torch.nn.functional.dropout(model(x)), backend="stridewise")
+    x, stream, graph = randn(300, 64), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def step(run):
+        y = run(x)
+        return y.detach(), torch.autograd.grad(y.sin().mean(), list(model.parameters()))
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(compiled)
+    with torch.cuda.graph(graph, stream=stream):
+        found = step(compiled)
+    masks = []
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        masks.append(found[0] != 0)
+        assert_close(found, step(lambda x: model(x) * masks[-1] * 2), rtol=1e-4, atol=1e-5)
+    assert launches and not torch.equal(*masks)
+
+
 def test_a_kernel_waits_for_its_side_stream():
     x, stream = torch.zeros(1024, device="cuda"), torch.cuda.Stream()
     sw.add(x, 1)

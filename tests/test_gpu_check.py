@@ -15,7 +15,7 @@ pytestmark = pytest.mark.no_kernels
 
 
 @dataclasses.dataclass
-class Job:
+class Job(workers.Job):
     fate: str
 
     def prepare(self):

@@ -14,6 +14,7 @@ from .. import torch_internals as internals
 from ..fusion.operands import tensors_in
 
 _LIBRARIES = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
+_MODULES = str(Path(torch.nn.modules.__file__).parent)
 
 
 def example(node: Any) -> Any:
@@ -71,6 +72,7 @@ def frames(node: Node) -> list[tuple[str, int]]:
 
 
 def source_line(node: Node) -> str:
-    """The innermost that is not PyTorch's or ours, if there is one."""
-    own = [frame for frame in frames(node) if not frame[0].startswith(_LIBRARIES)] or frames(node)
+    """The innermost that is not PyTorch's or ours, or failing that, the innermost in one of PyTorch's modules."""
+    own = [frame for frame in frames(node) if not frame[0].startswith(_LIBRARIES)]
+    own = own or [frame for frame in frames(node) if frame[0].startswith(_MODULES)] or frames(node)
     return "{}:{}".format(*own[-1]) if own else "an unknown line"

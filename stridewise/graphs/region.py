@@ -66,7 +66,9 @@ class Region:
 
     def _as_part(self, seen: Observation) -> Observation:
         reason = seen.reason and re.sub(r" at <eval_with_key>\S*", "", seen.reason)  # a line of generated code
-        return seen._replace(name=self.title, reason=reason, in_a_graph=True)
+        return seen._replace(
+            name=self.title if seen.call else f"a part of {self.title}", reason=reason, in_a_graph=True
+        )
 
     def _run_fused(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
         if self.program.draws:

@@ -151,11 +151,7 @@ class _FakeCaptured(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
-
-        def faked(x: Tensor) -> Tensor:
-            return self.mode.from_tensor(x) if type(x) in internals.ORDINARY_TYPES and not x.is_meta else x
-
-        args, kwargs = internals.tree_map_only(Tensor, faked, (args, kwargs or {}))
+        args, kwargs = internals.as_fake((args, kwargs or {}), self.mode)
         if func is torch.nn.functional.scaled_dot_product_attention:
             return Attention.apply(*args[:3], *(kwargs[name] for name in ("query", "key", "value")[len(args) :]))
         return func(*args, **kwargs)

@@ -1,0 +1,128 @@
+"""The benchmark's models, unedited and shallow, each with the loss of one batch."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Loss = Callable[[Callable[..., Any]], Tensor]  # of the model, compiled or not
+Built = tuple[nn.Module, Loss]
+
+
+class Network(NamedTuple):
+    build: Callable[[bool, Any], Built]  # from whether it is tiny, and `torch.nn` or `stridewise.nn`
+    dtype: torch.dtype = torch.bfloat16
+    has_drop_ins: bool = False
+    is_second_order: bool = False
+    needs: str = "torch"
+
+
+def _language_model(name: str, task: str, **settings: Any) -> Network:
+    def build(tiny: bool, _: Any) -> Built:
+        import transformers
+
+        width, layers, batch, length = (32, 1, 2, 8) if tiny else (1024, 4, 16, 1024)
+        sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+        sizes |= {"num_attention_heads": 8, "vocab_size": 4 * width, "max_position_embeddings": length}
+        config = transformers.AutoConfig.for_model(name, **sizes, **settings, use_cache=False)
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=torch.get_default_dtype())
+        tokens = torch.randint(config.vocab_size, (batch, length))
+        return model, lambda run: run(input_ids=tokens, labels=tokens).loss
+
+    return Network(build, needs="transformers")
+
+
+def _convnext(tiny: bool, _: Any) -> Built:
+    import transformers
+
+    width, batch, side = (8, 2, 16) if tiny else (96, 128, 224)
+    config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[width, 2 * width], depths=[2, 2])
+    images, labels = torch.randn(batch, 3, side, side), torch.arange(batch) % 2
+    return transformers.ConvNextForImageClassification(config), lambda run: run(images, labels=labels).loss
+
+
+def _burgers(tiny: bool, _: Any) -> Built:
+    """The residual of Burgers' equation holds a second derivative, so a step takes a third."""
+    width, count = (8, 16) if tiny else (256, 1 << 17)
+    hidden = (layer for _ in range(3) for layer in (nn.Linear(width, width), nn.Tanh()))
+    points = torch.rand(count, 2, requires_grad=True)
+
+    def loss(run: Callable[..., Any]) -> Tensor:
+        u = run(points)[:, 0]
+        (first,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+        (second,) = torch.autograd.grad(first[:, 0].sum(), points, create_graph=True)
+        return (first[:, 1] + u * first[:, 0] - 0.01 * second[:, 0]).square().mean()
+
+    return nn.Sequential(nn.Linear(2, width), nn.Tanh(), *hidden, nn.Linear(width, 1)), loss
+
+
+class _PairEnergy(nn.Module):
+    """Gaussians of each distance, through a filter network and a cosine cutoff."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.centres = nn.Buffer(torch.linspace(0, 5, width // 2))
+        self.filter = nn.Sequential(nn.Linear(width // 2, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+        self.readout = nn.Linear(width, 1)
+
+    def forward(self, offsets: Tensor) -> Tensor:
+        distance = offsets.square().sum(-1, keepdim=True).sqrt()
+        basis = torch.exp(-10 * (distance - self.centres) ** 2)
+        cutoff = 0.5 * (torch.cos(distance * (torch.pi / 5)) + 1) * (distance < 5)
+        return self.readout((self.filter(basis) * cutoff).sum(1)).sum()
+
+
+def _force_field(tiny: bool, _: Any) -> Built:
+    width, atoms, neighbours = (8, 4, 4) if tiny else (128, 8192, 32)
+    offsets, observed = torch.randn(atoms, neighbours, 3, requires_grad=True), torch.randn(atoms, 3)
+
+    def loss(run: Callable[..., Any]) -> Tensor:
+        (slopes,) = torch.autograd.grad(run(offsets), offsets, create_graph=True)
+        return (slopes.sum(1) - observed).square().mean()
+
+    return _PairEnergy(width), loss
+
+
+def _lstm_cell(tiny: bool, layers: Any) -> Built:
+    x = torch.randn((2, 8) if tiny else (16384, 1024))
+    return layers.LSTMCell(x.shape[1], x.shape[1]), lambda cell: _size_of(cell(x, cell(x, cell(x, cell(x))))[0])
+
+
+def _mlp(tiny: bool, layers: Any) -> Built:
+    x = torch.randn((2, 8) if tiny else (16384, 1024))
+    sizes = x.shape[1], 4 * x.shape[1]
+    first = [nn.Linear(*sizes), nn.GELU()] if layers is nn else [layers.Linear(*sizes, activation="gelu")]
+    return nn.Sequential(*first, nn.Linear(sizes[1], sizes[0])), lambda run: _size_of(run(x))
+
+
+def _size_of(result: Tensor) -> Tensor:
+    return result[..., :8].float().square().mean()
+
+
+_ALL = {
+    "Llama": _language_model("llama", "CausalLM", num_key_value_heads=2),
+    "physics-informed network": Network(_burgers, torch.float32, is_second_order=True),
+    "force field": Network(_force_field, torch.float32, is_second_order=True),
+    "GPT-2": _language_model(
+        "gpt2", "CausalLM", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0
+    ),
+    "BERT": _language_model("bert", "MaskedLM", hidden_dropout_prob=0, attention_probs_dropout_prob=0),
+    "ConvNeXt": Network(_convnext, needs="transformers"),
+    "LSTMCell": Network(_lstm_cell, has_drop_ins=True),
+    "MLP": Network(_mlp, has_drop_ins=True),
+}
+NETWORKS = {name: network for name, network in _ALL.items() if importlib.util.find_spec(network.needs)}
+
+
+def build(name: str, device: str, layers: Any = nn) -> Built:
+    """Tiny on the CPU, where it is only checked."""
+    before = torch.get_default_dtype()
+    torch.manual_seed(0)
+    torch.set_default_dtype(NETWORKS[name].dtype)
+    try:
+        with torch.device(device):
+            return NETWORKS[name].build(device == "cpu", layers)
+    finally:
+        torch.set_default_dtype(before)
