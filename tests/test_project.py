@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import stridewise as sw
+from stridewise import __main__ as demonstration
 
 from .helpers import DEVICE, ROOT, run_python
 
@@ -43,12 +44,25 @@ def test_docstring_examples(name):
     [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()],
     ids=lambda p: p.name,
 )
-def test_snippets_in_the_docs(path):
+def test_snippets_in_the_docs(fresh_dynamo, path):
     namespace = {}
     with torch.device(DEVICE):
         for snippet in re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL):
             exec(snippet, namespace)
     assert "sw" in namespace
+
+
+@pytest.mark.no_kernels
+def test_links_in_the_docs():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(
+            r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+        ):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in {re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings}, (page.name, anchor)
 
 
 @pytest.mark.parametrize("name", ["peephole_lstm", "force_field", "dense_classifier"])
@@ -60,11 +74,34 @@ def test_examples(launches, name):
 @pytest.mark.no_kernels
 def test_the_demonstration_runs_without_triton_and_the_import_touches_no_gpu(tmp_path):
     code = (
-        "import sys; sys.modules['triton'] = None; import torch, stridewise; assert not torch.cuda.is_initialized();"
+        "import sys; sys.modules['triton'] = sys.modules['transformers'] = None;"
+        "import torch, stridewise; assert not torch.cuda.is_initialized();"
         "from stridewise.__main__ import main; sys.exit(main())"
     )
     output = run_python("-c", code, cwd=tmp_path)
-    assert "backend: eager" in output and "matches eager PyTorch" in output
+    assert "backend: eager" in output and output.count("matches eager PyTorch") == 3
+    if DEVICE == "cuda":
+        assert output.count("timed: ") == 3
+    else:
+        ratios = [float(ratio) for ratio in re.findall(r"counted: .* over ours: ([\d.]+)", output)]
+        assert len(ratios) == 3 and min(ratios) > 1.5 and "speed-up" not in output
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda x, row: x / row + 0.01, lambda x, row: x / row + 0 * (row - row.detach()).abs().sqrt()],
+    ids=["value", "nan_gradient"],
+)
+def test_the_demonstration_fails_on_a_mismatch(monkeypatch, capsys, launches, fresh_dynamo, wrong):
+    monkeypatch.setattr(sw, "div", wrong)
+    for figure in ("timed", "counted"):
+        monkeypatch.setattr(demonstration, figure, lambda way: "")
+    assert demonstration.main() == 1 and launches
+    assert re.findall(r"(matches|DIFFERS FROM) eager", capsys.readouterr().out) == [
+        "matches",
+        "matches",
+        "DIFFERS FROM",
+    ]
 
 
 @pytest.mark.no_kernels
