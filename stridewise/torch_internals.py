@@ -111,6 +111,12 @@ def has_autocast(operator: str, device_type: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
 
 
+def changes_metadata(operator: str) -> bool:
+    """Whether it is the name of an ATen operator such as `unsqueeze_`."""
+    overloads = getattr(torch.ops.aten, operator, None) if operator.endswith("_") and operator[0] != "_" else None
+    return overloads is not None and any(torch.Tag.inplace_view in getattr(overloads, x).tags for x in overloads)
+
+
 def is_wrapping_for_vmap(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_add_batch_dim"
 

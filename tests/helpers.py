@@ -35,6 +35,10 @@ def doubles(*shapes):
     return [positive(*shape, dtype=torch.float64, grad=True) for shape in shapes]
 
 
+def compiled(function, **options):
+    return torch.compile(function, backend="stridewise", **options)
+
+
 def assert_equal(got, wanted):
     assert_close(got, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
 

@@ -30,7 +30,8 @@ EXPRESSIONS = {
     "with a dtype": lambda x: (x.sum(dtype=x.dtype), x.softmax(0, x.dtype), x.norm(dtype=x.dtype)),
     "norms": lambda x: (x.norm(), F.normalize(x), F.layer_norm(x, (4,)), F.rms_norm(x, (4,)), F.group_norm(x, 2)),
     "distances": lambda x: tuple(f(x, x) for f in (F.mse_loss, F.huber_loss, F.binary_cross_entropy_with_logits)),
-    "promoting": lambda x: (x.addcmul(x, x), x.addcdiv(x, x), x.xlogy(x), x.hypot(x), F.prelu(x, x.sum().float())),
+    "promoting": lambda x: (x.addcmul(x, x), x.addcdiv(x, x), x.xlogy(x), x.hypot(x)),
+    "narrowing": lambda x: F.prelu(x, x.sum().float()),
     "losses": lambda x: (F.cross_entropy(x, x), F.cross_entropy(x, x.argmax(1)), F.nll_loss(x, x.argmax(1))),
     "in place": lambda x: ((x + 1).exp_(), (x + 1).pow_(2), (x + 1).reciprocal_()),
 }

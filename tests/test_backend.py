@@ -13,13 +13,9 @@ import stridewise as sw
 from stridewise.fusion.operands import tensors_in
 from stridewise.kernels import compiler, tuning
 
-from .helpers import DEVICE, assert_equal, other_work, randn, run_python, saved_bytes
+from .helpers import DEVICE, assert_equal, compiled, other_work, randn, run_python, saved_bytes
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="stridewise", **options)
 
 
 def doubles(*shapes):
@@ -361,7 +357,7 @@ def test_a_backward_that_was_traced_for_one_mode_refuses_the_other():
     (x,) = doubles((5,))
     y = compiled(lambda x: WithAFastPath.apply(x) * 2)(x).sum()
     assert_close(torch.autograd.grad(y, x, retain_graph=True)[0], 6 * x * x)
-    with pytest.raises(RuntimeError, match=r"depends on the grad mode, at .*test_backend\.py"):
+    with pytest.raises(RuntimeError, match=r"depend on the grad mode, at .*test_backend\.py"):
         torch.autograd.grad(y, x, create_graph=True)
 
 

@@ -12,15 +12,11 @@ from torch.testing import assert_close
 import stridewise as sw
 
 from .architectures import ARCHITECTURES, build
-from .helpers import DEVICE, saved_bytes
+from .helpers import DEVICE, compiled, saved_bytes
 
 SAMPLE = ("llama", "gpt2", "resnet")
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend="stridewise", **options)
 
 
 def step(run, model, inputs):

@@ -45,7 +45,7 @@ class Builder:
 
         args, kwargs = call.arguments(self.values, number)
         name = name_of(call.func)
-        graph.origin, graph.autocast, graph.rules = f"`{name}`{line}", call.autocast, []
+        graph.origin, graph.autocast, graph.rules = f"`{name}`{line}", dict(call.autocast), []
         graph.grad = call.grad >= self._grad
         try:
             with internals.unobserved():

@@ -23,7 +23,7 @@ from ..torch_internals import is_any_autocast_enabled, is_intercepted
 from .lowering import Uses, lower
 from .observer import Observation, observer
 from .operands import (
-    autocast_devices,
+    autocast_dtypes,
     autocasts,
     check_fallback_allowed,
     has_symbolic_sizes,
@@ -76,7 +76,7 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
     if is_dynamo_compiling():
         return _in_torch(builtin, tuple(map(unboxed, operands)), options)
     if not is_intercepted():
-        autocast = is_any_autocast_enabled() and autocast_devices()
+        autocast = is_any_autocast_enabled() and autocast_dtypes()
         bound = _known((builtin, options, requested_backend(), get_default_dtype(), autocast, signature(operands)))
         if bound is not None:
             return bound(operands)
@@ -124,7 +124,7 @@ def _run_checked(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any
     if signatures is None:
         return found.schedule.run(builtin.name, found.inputs(operands), lambda: _in_torch(builtin, operands, options))
     # The key that `run` looks up.
-    key = (builtin, options, backend, get_default_dtype(), is_any_autocast_enabled() and autocast_devices(), signatures)
+    key = (builtin, options, backend, get_default_dtype(), is_any_autocast_enabled() and autocast_dtypes(), signatures)
     if (bound := _known(key)) is None:
         direct = found.schedule.bind(found.inputs(operands), backend)
         bound = _bound.put(
@@ -137,7 +137,7 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
     """Its schedule for these operands. Numbers get stand-ins too, so that the schedule holds for any."""
     recording = begin(list(operands), None)
     try:
-        key = (builtin, options, recording.node, autocast_devices())
+        key = (builtin, options, recording.node, autocast_dtypes())
         if (found := _recorded.get(key)) is not None:
             return found
         with internals.unobserved(), internals.with_torch_functions():

@@ -17,6 +17,7 @@ from .refusal import BadArguments, Unknown
 from .tensor_graph import Computed, Meta, Traced
 
 _NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_NARROWED_BY_AUTOCAST = ("prelu",)  # it widens the other operators that it has a rule for
 
 
 class _Declined(Exception):
@@ -37,7 +38,8 @@ def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *
     device = common_device([x.meta for x in tensors])
     has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
     if device.type in tensors[0].graph.autocast and not has_dtype and internals.has_autocast(autocast_as, device.type):
-        args, kwargs = tuple(map(_widened, args)), {name: _widened(x) for name, x in kwargs.items()}
+        dtype = tensors[0].graph.autocast[device.type] if autocast_as in _NARROWED_BY_AUTOCAST else torch.float32
+        args, kwargs = tuple(_autocast(x, dtype) for x in args), {key: _autocast(x, dtype) for key, x in kwargs.items()}
     try:
         require(not any(0 in x.meta.shape for x in tensors))
         return define(*args, **kwargs)
@@ -51,8 +53,8 @@ def _parameters(define: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(define).parameters
 
 
-def _widened(x: Any) -> Any:
-    return cast(x, torch.float32) if isinstance(x, Traced) and x.meta.dtype in HALVES else x
+def _autocast(x: Any, dtype: torch.dtype) -> Any:
+    return cast(x, dtype) if isinstance(x, Traced) and x.meta.dtype in {*HALVES, torch.float32} - {dtype} else x
 
 
 def _left_to_torch(func: Any, values: Sequence[Any], keywords: tuple[str, ...], device: torch.device) -> Any:

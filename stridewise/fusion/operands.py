@@ -85,5 +85,6 @@ def autocasts(*operands: Any) -> bool:
     )
 
 
-def autocast_devices() -> tuple[str, ...]:
-    return tuple([device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)])
+def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
+    """By each type of device for which autocast is on."""
+    return tuple([(x, torch.get_autocast_dtype(x)) for x in ("cuda", "cpu") if torch.is_autocast_enabled(x)])

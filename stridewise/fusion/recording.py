@@ -22,7 +22,7 @@ from . import independent
 from .builder import Builder
 from .chance import new_seed, random_integers
 from .observer import observer
-from .operands import autocast_devices, has_symbolic_sizes, tensors_in, unsupported
+from .operands import autocast_dtypes, has_symbolic_sizes, tensors_in, unsupported
 from .refusal import Unknown, refuse, refuse_without_grad, users_line
 from .rewrites import DRAWS, REWRITES
 from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
@@ -157,7 +157,7 @@ class Recording(TorchFunctionMode):
             func,
             is_grad_enabled(),
             is_forward_grad_enabled(),
-            autocast_devices() if is_any_autocast_enabled() else (),
+            autocast_dtypes() if is_any_autocast_enabled() else (),
             tuple(patterns),
             keywords,
         )

@@ -228,7 +228,7 @@ class TensorGraph(Graph):
         self.tensors: set[int] = set()  # the places of the inputs that are not numbers
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
-        self.autocast: tuple[str, ...] = ()  # the types of device on which autocast is on for it
+        self.autocast: dict[str, torch.dtype] = {}  # by each type of device on which autocast is on for it
         self.grad = True  # False inside a `no_grad` block
         self.written: list[Traced] = []  # the root of each write, in order
         self.behind_aliases: set[int] = set()  # see `Schedule.behind_aliases`

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..cache import Section
-from .operands import autocast_devices
+from .operands import autocast_dtypes
 from .tensor_graph import Meta, NumberRule
 
 # A pattern stands for a call's argument, and is its part of a key. It is one of:
@@ -30,7 +30,7 @@ class TorchCall(NamedTuple):
     func: Callable[..., Any]
     grad: bool
     forward_grad: bool
-    autocast: tuple[str, ...]  # the types of device for which it is on
+    autocast: tuple[tuple[str, torch.dtype], ...]  # by each type of device for which it is on
     args: tuple[Pattern, ...]
     kwargs: tuple[tuple[str, Pattern], ...]
 
@@ -130,8 +130,9 @@ def replay(
             numbers = iter([inputs[place] for place in node.places])
             args, kwargs = call.arguments(values, lambda _, numbers=numbers: next(numbers))  # type: ignore[misc]
             with torch.set_grad_enabled(call.grad), contextlib.ExitStack() as stack:
-                for device in set(call.autocast) ^ set(autocast_devices()):
-                    stack.enter_context(torch.autocast(device, enabled=device in call.autocast))
+                for device in dict(set(call.autocast) ^ set(autocast_dtypes())):
+                    dtype = dict(call.autocast).get(device)
+                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
                 returned = call.func(*args, **kwargs)
             for slot, y in zip(node.results, returned if isinstance(node.result, tuple) else [returned], strict=True):
                 if slot not in values:

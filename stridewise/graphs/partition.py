@@ -69,10 +69,7 @@ class _Partition:
             self._close(self._regions_of(self.open), node)
             self.barrier = self.order[node]
         elif role(node) is Role.READS:
-            # A few functions write without saying so, such as `embedding` with `max_norm`.
-            given = {self.memory[x] for x in node.all_input_nodes if tensors_in(example(x))}
-            readers = (step for step in self.open if not given.isdisjoint(map(self.memory.get, step.all_input_nodes)))
-            self._close(list(dict.fromkeys(producers + self._regions_of(readers))), node)
+            self._close(producers, node)
 
     def _add_step(self, node: Node, producers: list[_Open]) -> None:
         joined = _Open()
@@ -95,7 +92,7 @@ class _Partition:
             return False
         # A table or a mask that others read too is computed once, and ties no two gradients together.
         is_smaller = all(elements(x) < elements(node) for step in region.steps for x in (step, *step.all_input_nodes))
-        if is_smaller or (needs_gradient(node) and not any(map(needs_gradient, region.steps))):
+        if is_smaller or (needs_gradient(node) and not any(map(needs_gradient, read))):
             return self._only_leads_to(region, node)
         return True
 
@@ -145,20 +142,21 @@ class _Partition:
         private = frozenset(nth for nth, y in enumerate(results) if self.memory[y].is_private)
         saved_anyway = {nth for nth, y in enumerate(results) if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
         return Region(
-            program_of(body, inputs, results, any(verdict(step).draws for step in steps)),
+            program_of(body, inputs, results),
             Uses(private, frozenset(range(len(results))) - private - saved_anyway),
             len(inputs.operands),
             tuple(place for place, x in enumerate(inputs.operands) if self._may_change(x, before)),
+            len(steps) == 1 and not verdict(steps[0]).draws,
             _device(steps[0]),
             tuple(name_of(step).strip("_") for step in steps),
             source_line(steps[-1]),
         )
 
     def _may_change(self, operand: Node, before: Node) -> bool:
-        """Whether a later node may write to it, or the caller may because a region returned it."""
+        """Whether a later node or the next call may write to it, or the caller may because a region returned it."""
         buffer = self.memory[operand]
         is_ours = any(role(x) is Role.COMPUTES for x in buffer.nodes)
-        return buffer.last_write >= self.order[before] or (buffer.escapes and is_ours)
+        return buffer.last_write >= (0 if buffer.is_foreign else self.order[before]) or (buffer.escapes and is_ours)
 
     def _pick(self, call: Node, nth: int, like: Node) -> Node:
         pick = self.graph.call_function(operator.getitem, (call, nth))

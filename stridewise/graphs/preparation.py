@@ -10,21 +10,27 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from .. import torch_internals as internals
+from ..formula.shapes import is_dense
+from ..fusion.chance import new_seed
 from ..fusion.operands import tensors_in
 from ..fusion.spellings import READS_ONLY_METADATA
 from .memory import Buffer, aliased_inputs, buffers
-from .nodes import concrete, elements, example, function_of, name_of, needs_gradient
+from .nodes import concrete, elements, example, function_of, is_ordinary, name_of, needs_gradient
 from .pieces import add_bias, held_back, in_pieces
-from .roles import Role, Verdict, decide, is_public, role, verdict
+from .program import with_seed
+from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
 
 _MAX_PIECES = 8
 
 
 def prepare(graph: Graph) -> None:
+    _leave_reshaped(graph)
     for node in graph.nodes:
         _fix_metadata(node)
     _drop_unused(graph)
     _write_to_copies(graph)
+    for node in list(graph.nodes):
+        _add_seed(node)
     memory = buffers(graph)
     for node in list(graph.nodes):
         _move_bias(node, memory[node])
@@ -35,9 +41,20 @@ def _retarget(node: Node, function: Callable[..., Any], *args: Any, **kwargs: An
     node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
 
 
+def _leave_reshaped(graph: Graph) -> None:
+    """Dynamo's example of a tensor has its last shape, so it says nothing of the time before an `unsqueeze_`."""
+    stale: set[int] = set()
+    for node in reversed(graph.nodes):
+        if node.op.startswith("call") and internals.changes_metadata(name_of(node)):
+            stale.update(id(example(x)) for x in node.all_input_nodes[:1])
+        if node.op.startswith("call") and any(id(example(x)) in stale for x in (node, *node.all_input_nodes)):
+            decide(node, Verdict(Role.ACTS, "it has a tensor whose shape is changed in place"))
+
+
 def _fix_metadata(node: Node) -> None:
     """`x.type_as(y)` and the like need not wait for `y`."""
-    if (rewrite := READS_ONLY_METADATA.get(function_of(node))) and not str(node.target).startswith("new_"):
+    rewrite = READS_ONLY_METADATA.get(function_of(node))
+    if rewrite and not is_judged(node) and not str(node.target).startswith("new_"):
         args, kwargs = torch.fx.map_arg((node.args[1:], node.kwargs), example)
         function, args, kwargs = rewrite(node.args[0], *args, **kwargs)
         if not any(isinstance(x, torch.SymInt) for arg in args if isinstance(arg, torch.Size) for x in arg):
@@ -65,7 +82,7 @@ def _write_to_copies(graph: Graph) -> None:
         if role(node) in (Role.WRITES, Role.ACTS):
             unaliased.clear()
         unaliased -= set(aliased := aliased_inputs(node))
-        if not aliased and (role(node) is Role.COMPUTES or is_public(node)):
+        if not aliased and (role(node) is Role.COMPUTES or is_public(node)) and _is_dense(example(node)):
             unaliased.add(node)
 
 
@@ -76,6 +93,31 @@ def _on_a_copy(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     on_a_copy.__name__ = write.__name__
     return on_a_copy
+
+
+def _is_dense(x: Any) -> bool:
+    """So that a copy has its strides."""
+    layout = concrete((x.shape, x.stride())) if isinstance(x, Tensor) and is_ordinary(x) else ((None,), ())
+    return None not in (*layout[0], *layout[1]) and is_dense(*layout)
+
+
+def _add_seed(node: Node) -> None:
+    """Each draw takes its own, in the graph's order. So a checkpoint's two runs agree even if their regions differ."""
+    if role(node) is Role.COMPUTES and verdict(node).draws:
+        with node.graph.inserting_before(node):
+            seed = node.graph.call_function(new_seed, (example(node).device,))
+        seed.meta["example_value"] = internals.fake_tensor(example(node), (), (), torch.int64)
+        decide(seed, Verdict(Role.READS))
+        _retarget(node, _seeded(function_of(node)), seed, *node.args, **node.kwargs)
+
+
+@functools.cache
+def _seeded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def seeded(*args: Any, **kwargs: Any) -> Any:
+        return with_seed(function, *args, **kwargs)
+
+    seeded.__name__ = function.__name__
+    return seeded
 
 
 def _move_bias(node: Node, buffer: Buffer) -> None:
@@ -117,13 +159,18 @@ def _move_bias(node: Node, buffer: Buffer) -> None:
 def _split_of(node: Node) -> Node | None:
     """The node that comes next but for reshapes, if it cuts the last dimension into a few equal pieces."""
     user, width = node.next, example(node).shape[-1]
-    if list(node.users) != [user] or role(user) is not Role.VIEWS or isinstance(width, torch.SymInt):
+    if list(node.users) != [user] or role(user) is not Role.VIEWS or type(width) is not int:
         return None
     if name_of(user) in ("view", "reshape"):
-        return _split_of(user) if example(user).dim() and concrete(example(user).shape[-1]) == width else None
+        return _split_of(user) if example(user).dim() and _is_fixed(example(user).shape[-1], width) else None
     if name_of(user) not in ("split", "chunk") or not 1 < len(pieces := example(user)) <= _MAX_PIECES:
         return None
-    return user if all(concrete(x.shape[-1]) == width / len(pieces) for x in pieces) else None
+    return user if all(_is_fixed(x.shape[-1], width / len(pieces)) for x in pieces) else None
+
+
+def _is_fixed(size: Any, value: float) -> bool:
+    """Whether it has this value in every call."""
+    return type(size) is int and size == value
 
 
 def _only_feeds_regions(node: Node) -> bool:

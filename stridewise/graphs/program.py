@@ -41,12 +41,9 @@ class Program:
     steps: tuple[_Step, ...]
     results: tuple[int, ...]
     option_types: tuple[type, ...]  # since options are compared by value
-    draws: bool  # then it takes a seed before its other arguments
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
-        values = list(arguments[self.draws :])
-        if self.draws and (recording := current()):
-            recording.draws[arguments[0].device] = arguments[0], 0
+        values = list(arguments)
         for function, args, kwargs in self.steps:
             values.append(function(*_filled(args, values), **_filled(kwargs, values)))
         return tuple([values[index] for index in self.results])
@@ -54,12 +51,7 @@ class Program:
     @property
     def key(self) -> Any:
         """As text, since 1 equals 1.0, and 0.0 equals -0.0."""
-        return (
-            tuple((step.function, repr(step[1:])) for step in self.steps),
-            self.results,
-            self.option_types,
-            self.draws,
-        )
+        return tuple((step.function, repr(step[1:])) for step in self.steps), self.results, self.option_types
 
 
 _builtins: Section[Builtin] = Section(4)
@@ -68,6 +60,13 @@ _builtins: Section[Builtin] = Section(4)
 def as_builtin(program: Program, uses: Uses) -> Builtin:
     key = program.key, uses
     return _builtins.get(key) or _builtins.put(key, Builtin("region", program, promoted=0, uses=uses))
+
+
+def with_seed(function: Callable[..., Any], seed: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """In a recording, its draws come from this seed."""
+    if recording := current():
+        recording.draws[seed.device] = seed, 0
+    return function(*args, **kwargs)
 
 
 def inputs_of(nodes: Sequence[Node]) -> Inputs:
@@ -81,7 +80,7 @@ def inputs_of(nodes: Sequence[Node]) -> Inputs:
     return Inputs(tuple(operands), tuple(options))
 
 
-def program_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node], draws: bool) -> Program:
+def program_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> Program:
     options = {node: index for index, node in enumerate(inputs.options, len(inputs.operands))}
     slots = {node: index for index, node in enumerate(inputs.operands)}
     slots |= {node: index for index, node in enumerate(nodes, len(slots) + len(options))}
@@ -90,7 +89,7 @@ def program_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node], d
         given = {x: _Slot((slots if x in nodes or _is_operand(x, node) else options)[x]) for x in node.all_input_nodes}
         steps.append(_Step(function_of(node), _plain(node.args, given), _plain(node.kwargs, given)))  # type: ignore[arg-type]
     option_types = tuple(type(example(node)) for node in inputs.options)
-    return Program(tuple(steps), tuple(slots[node] for node in results), option_types, draws)
+    return Program(tuple(steps), tuple(slots[node] for node in results), option_types)
 
 
 def _is_operand(given: Node, reader: Node) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..fusion.builtin import Builtin, recorded, run
-from ..fusion.chance import new_seed
 from ..fusion.lowering import Uses
 from ..fusion.observer import Observation, observer
 from ..kernels import tuning
@@ -27,6 +26,7 @@ class Region:
     uses: Uses
     operand_count: int  # the other arguments are options
     changing: tuple[int, ...]  # the operands that may be overwritten before the backward
+    is_lone: bool  # one operation, which PyTorch could run as well
     device: torch.device
     operations: tuple[str, ...]
     line: str
@@ -48,14 +48,14 @@ class Region:
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         operands, options = arguments[: self.operand_count], arguments[self.operand_count :]
-        reason = reason_to_leave(self.device, len(self.operations) == 1 and are_small(operands))
+        reason = reason_to_leave(self.device, self.is_lone and are_small(operands))
         if not _ORDINARY.issuperset(map(type, operands)):
             reason = "it has a tensor subclass"
         observe = observer.get()
         if reason:
             if observe:
                 observe(Observation(self.title, (), None, reason, in_a_graph=True))
-            return self.program(*[None] * self.program.draws, *arguments)
+            return self.program(*arguments)
         if not observe:
             return self._run_fused(operands, options)
         token = observer.set(lambda seen: observe(self._as_part(seen)))
@@ -71,15 +71,17 @@ class Region:
         )
 
     def _run_fused(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
-        if self.program.draws:
-            operands = (new_seed(self.device), *operands)
-        if self.changing and torch.is_grad_enabled() and internals.any_requires_grad(*operands):
+        if torch.is_grad_enabled() and internals.any_requires_grad(*operands):
             # Our backward reads inputs where PyTorch's might have read only later values.
-            schedule = recorded(self._builtin, operands, options).schedule
-            copied = filter(schedule.may_save, (place + self.program.draws for place in self.changing))
-            copies = {place: operands[place].clone() for place in copied}
-            operands = tuple(copies.get(place, x) for place, x in enumerate(operands))
+            unsafe = [place for place, x in enumerate(operands) if place in self.changing or _is_inference(x)]
+            copied = filter(recorded(self._builtin, operands, options).schedule.may_save, unsafe) if unsafe else ()
+            if copies := {place: operands[place].clone() for place in copied}:
+                operands = tuple(copies.get(place, x) for place, x in enumerate(operands))
         return run(self._builtin, operands, options)
+
+
+def _is_inference(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_inference()
 
 
 def are_small(operands: Sequence[Any]) -> bool:

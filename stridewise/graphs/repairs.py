@@ -1,15 +1,18 @@
 """Dynamo writes some nodes for a tracer that comes after it. Run as they are, they would give wrong gradients."""
 
 import contextvars
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import torch_internals as internals
-from .nodes import name_of
+from .memory import buffers
+from .nodes import example, name_of, needs_gradient
 from .user_functions import apply_function, restore_grad_modes
 
 
@@ -21,7 +24,11 @@ def repair(module: GraphModule) -> None:
         if node.target is torch.ops.stridewise.div.default:  # which is there only to keep Inductor exact
             node.target, node.args, node.kwargs = torch.div, node.args[:2], {"rounding_mode": node.args[2]}
         elif node.op == "call_function" and name_of(node) == "tag_activation_checkpoint":
-            node.target = _checkpoint
+            node.target, node.kwargs = _checkpoint, {**node.kwargs, "written": _written(_body(module, node.args[0]))}
+        elif node.op == "call_function" and name_of(node) == "_enter_dual_level":  # the public ones let us know of it
+            node.target = forward_ad.enter_dual_level
+        elif node.op == "call_function" and name_of(node) == "_exit_dual_level":
+            node.target, node.args, node.kwargs = forward_ad.exit_dual_level, (), {}
         elif node.op == "call_function" and name_of(node) == "autograd_function_apply":
             doubt = restore_grad_modes(_body(module, node.args[1]), node)
             node.target, node.kwargs = apply_function, {**node.kwargs, "doubt": doubt}
@@ -38,13 +45,27 @@ def _body(module: GraphModule, attribute: Any) -> GraphModule:
     return module.get_submodule(attribute.target)  # type: ignore[return-value]
 
 
-def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
+def _written(body: GraphModule) -> tuple[int, ...]:
+    """The places of its arguments that it may write to, such as running statistics."""
+    graph = copy.deepcopy(body.graph)
+    memory, arguments = buffers(graph), graph.find_nodes(op="placeholder")
+    return tuple(
+        place
+        for place, x in enumerate(arguments)
+        if isinstance(example(x), torch.Tensor) and not needs_gradient(x) and memory[x].last_write >= 0
+    )
+
+
+def _checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...], **options: Any) -> Any:
     """Dynamo's own does not restore the random state."""
     context = contextvars.copy_context()  # for the backend, on the backward's thread
+    # Dynamo passes the tensors that the user's function captured, and `checkpoint` refuses a write to an argument.
+    captured = {place: args[place] for place in written}
+    args = tuple(x.new_empty(0) if place in captured else x for place, x in enumerate(args))  # which has its device
 
     @torch.compiler.disable
     def run(*args: Any) -> Any:
-        return context.copy().run(body.forward, *args)
+        return context.copy().run(body.forward, *(captured.get(place, x) for place, x in enumerate(args)))
 
     context_fn: Callable[[], Any] | None = internals.checkpoint_context(body)
     options |= {"use_reentrant": False} | ({"context_fn": context_fn} if context_fn else {})

@@ -1,6 +1,7 @@
 """Each node's part in fusion. Whether `fuse` knows a node is found out by recording it."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from ..fusion.spellings import is_torchs_own, spelling_of
 from ..fusion.stand_ins import StandIn
 from .nodes import concrete, example, function_of, is_ordinary, is_pick, name_of
 from .pieces import add_bias
-from .program import Program, inputs_of, program_of
+from .program import Program, inputs_of, program_of, with_seed
 
 
 class Role(enum.Enum):
@@ -38,19 +39,22 @@ class Verdict(NamedTuple):
 
 _UNKNOWN = "it is not among the operations that fuse"
 _HAS_EFFECTS = "it may write to a tensor or have other effects"
-_UPDATE_STATISTICS = ("batch_norm", "instance_norm")  # neither their names nor the version counters say so
 _BAD_ARGUMENTS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
 _verdicts: Section[Verdict] = Section(1)
 
 
 def verdict(node: Node) -> Verdict:
-    if "stridewise" not in node.meta:
+    if not is_judged(node):
         decide(node, _judge(node))
     return node.meta["stridewise"]  # type: ignore[no-any-return]
 
 
 def decide(node: Node, found: Verdict) -> None:
     node.meta["stridewise"] = found
+
+
+def is_judged(node: Node) -> bool:
+    return "stridewise" in node.meta
 
 
 def role(node: Node) -> Role:
@@ -95,14 +99,22 @@ def is_public(node: Node) -> bool:
 
 
 def _only_reads(node: Node) -> bool:
-    result, name = example(node), name_of(node)
-    if not is_public(node) or result is None or any(word in name for word in _UPDATE_STATISTICS):
+    result = example(node)
+    if not is_public(node) or result is None or _writes_silently(node):
         return False
     given = [example(x) for x in node.all_input_nodes]
     if isinstance(result, Tensor) and any(result is x for x in given):  # as from `inplace=True` by position
         return False
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
     return _is_pythons(node.target) or not surely_written(function_of(node), args, kwargs)
+
+
+def _writes_silently(node: Node) -> bool:
+    """Neither the names of these functions nor the version counters say so."""
+    name = name_of(node)
+    if name in ("embedding", "embedding_bag"):
+        return node.kwargs.get("max_norm", node.args[3] if len(node.args) > 3 else None) is not None
+    return any(word in name for word in ("batch_norm", "instance_norm", "moving_avg"))
 
 
 def _tried(node: Node, may_draw: bool) -> Verdict:
@@ -118,9 +130,9 @@ def _tried(node: Node, may_draw: bool) -> Verdict:
     described = tuple(map(_described, values))
     if not tensors_in(values) or None in internals.tree_flatten(described)[0]:
         return Verdict(Role.READS, "it has no tensor argument, or a size that depends on data")
-    program = program_of([node], inputs, [node], may_draw)
+    program = program_of([node], inputs, [node])
     key = program.key, described, torch.get_default_dtype()
-    return _verdicts.get(key) or _verdicts.put(key, _recorded(program, values, len(inputs.operands)))
+    return _verdicts.get(key) or _verdicts.put(key, _recorded(program, values, len(inputs.operands), may_draw))
 
 
 def _described(x: Any) -> Any:
@@ -129,15 +141,16 @@ def _described(x: Any) -> Any:
     return concrete(x.shape), concrete(x.stride()), x.dtype, x.device
 
 
-def _recorded(program: Program, values: list[Any], count: int) -> Verdict:
+def _recorded(program: Program, values: list[Any], count: int, may_draw: bool) -> Verdict:
     """The first `count` values are operands."""
     given = [internals.fake_tensor(x, *_described(x)[:2]) if isinstance(x, Tensor) else concrete(x) for x in values]
-    seeds = [internals.fake_tensor(x, (), (), torch.int64) for x in tensors_in(values)[: program.draws]]
+    seeds = [internals.fake_tensor(x, (), (), torch.int64) for x in tensors_in(values)[:may_draw]]
+    function = functools.partial(with_seed, program) if may_draw else program
     recording = begin([*seeds, *given[:count]], None)
     try:
         with internals.unobserved(), internals.with_torch_functions():
             arguments = (*recording.stand_ins[: len(seeds) + count], *given[count:])
-            results = tensors_in(recording.call(program, arguments, {}))
+            results = tensors_in(recording.call(function, arguments, {}))
         if {type(y) for y in results} != {StandIn}:
             return Verdict(Role.READS, _UNKNOWN)
         built = recording.built()

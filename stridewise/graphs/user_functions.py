@@ -16,10 +16,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from .. import torch_internals as internals
-from .nodes import frames
+from .nodes import frames, source_line
 
 _SWITCH = re.compile(r"\b(?:(no_grad|inference_mode|set_grad_enabled\(False\))|enable_grad|set_grad_enabled\(True\))")
-_DEPENDS_ON_THE_MODE = re.compile(r"is_grad_enabled|set_grad_enabled\((?!True\)|False\))")
+_KEEPS_THE_MODE = re.compile(r"\b(staticmethod|classmethod|autocast|custom_bwd|record_function|device)\b")
+_DEPENDS_ON_THE_MODE = re.compile(r"\b(is_grad_enabled|set_grad_enabled|requires_grad|grad_fn)\b")
 
 
 def apply_function(forward: GraphModule, backward: GraphModule, *args: Any, doubt: str | None, **options: Any) -> Any:
@@ -47,7 +48,7 @@ class _Traced(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Any) -> Any:
         if ctx.doubt and torch.is_grad_enabled():
             raise RuntimeError(
-                "create_graph=True reached an autograd.Function whose backward depends on the grad mode, at "
+                "create_graph=True reached an autograd.Function whose backward may depend on the grad mode, at "
                 f"{ctx.doubt}. torch.compile traced it without gradients: call it through torch.compiler.disable"
             )
         saved = dict(zip(ctx.places, ctx.saved_tensors, strict=True))
@@ -70,23 +71,35 @@ def restore_grad_modes(backward: GraphModule, caller: Node) -> str | None:
                 with graph.inserting_before(node):
                     graph.call_function(internals.traced_grad_mode, (callers if mode is None else mode,))
     backward.recompile()
-    doubts = (f"{path}:{line}" for node in calls for path, line in frames(node)[outer:] if _is_in_doubt(path, line))
-    return next(doubts, None)
+    lines = [frame for node in calls for frame in frames(node)[outer:]]
+    if not lines and len(calls) > 1:  # Dynamo omits the frames of code that `exec` made
+        return source_line(caller)
+    return next((f"{path}:{line}" for path, line in lines if _is_in_doubt(path, line)), None)
 
 
 def _mode(stack: Sequence[tuple[str, int]]) -> bool | None:
     """That of the innermost block or decorator that sets one."""
     for path, line in reversed(stack):
         for scope in reversed(_scopes(path, line)):
-            headers = scope.items if isinstance(scope, ast.With) else scope.decorator_list
-            if switches := _SWITCH.findall(" ".join(map(ast.unparse, headers))):
+            if switches := _SWITCH.findall(" ".join(_headers(scope))):
                 return not switches[-1]
     return None
 
 
+def _headers(scope: ast.With | ast.FunctionDef) -> list[str]:
+    return list(map(ast.unparse, scope.items if isinstance(scope, ast.With) else scope.decorator_list))
+
+
 def _is_in_doubt(path: str, line: int) -> bool:
-    functions = [scope for scope in _scopes(path, line) if isinstance(scope, ast.FunctionDef)]
-    return bool(functions and _DEPENDS_ON_THE_MODE.search(ast.unparse(functions[-1])))
+    """Unless we have the source, and know what each block around the line does to the mode."""
+    scopes = _scopes(path, line)
+    if not linecache.getline(path, line):
+        return True
+    if not all(_SWITCH.search(x) or _KEEPS_THE_MODE.search(x) for scope in scopes for x in _headers(scope)):
+        return True
+    is_function = scopes and isinstance(scopes[0], ast.FunctionDef)
+    source = ast.unparse(scopes[0]) if is_function else linecache.getline(path, line)
+    return bool(_DEPENDS_ON_THE_MODE.search(re.sub(r"with \S*set_grad_enabled\((True|False)\):", "", source)))
 
 
 def _scopes(path: str, line: int) -> list[ast.With | ast.FunctionDef]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..fusion.operands import autocast_devices, tensors_in
+from ..fusion.operands import autocast_dtypes, tensors_in
 from .traffic import ByteCounter
 
 _COMPUTE_BOUND = ("mm", "convolution", "attention", "embedding")  # and the lookups, which are the same either way
@@ -29,7 +29,7 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         ctx.save_for_backward(query, key, value)
         shape = (*query.shape[:-1], value.shape[-1])
-        dtype = torch.get_autocast_dtype(device) if (device := query.device.type) in autocast_devices() else query.dtype
+        dtype = dict(autocast_dtypes()).get(query.device.type, query.dtype)
         return torch.empty_like(query, dtype=dtype) if shape == query.shape else query.new_empty(shape, dtype=dtype)
 
     @staticmethod

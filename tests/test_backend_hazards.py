@@ -1,0 +1,182 @@
+"""Where the backend's view of one graph is not the whole story: state, later calls, and what Dynamo leaves out."""
+
+import pytest
+import torch
+from torch import nn
+from torch import no_grad as frozen
+from torch.autograd import forward_ad
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from .helpers import DEVICE, assert_equal, compiled, doubles, randn
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def symbolic_split_sizes(wrap):
+    def function(x, n, m):
+        q, k = layer(x).split([n, m], -1)
+        return q @ q.T + 2 * (k @ k.T)
+
+    layer, run = nn.Linear(6, 8, device=DEVICE), wrap(function)
+    return [run(randn(3, 6), n, 8 - n) for n in (3, 4, 5)]
+
+
+def a_buffer_that_the_next_call_updates(wrap):
+    def function(x):
+        mean.data.lerp_(x.detach().mean(0), 0.5)
+        return (x - mean).square().sum()
+
+    mean, x, run = randn(8), randn(4, 8, grad=True), wrap(function)
+    return torch.autograd.grad(run(x) + run(x + 5), x)
+
+
+def statistics_that_the_next_call_updates(wrap):
+    norm, (x,) = nn.BatchNorm1d(8, device=DEVICE).double(), doubles((4, 8))
+    run = wrap(lambda x: (norm(x) + (x - norm.running_mean).square()).sum())
+    return torch.autograd.grad(run(x) + run(x + 5), x)
+
+
+def statistics_inside_a_checkpoint(wrap):
+    norm, (x,) = nn.BatchNorm1d(8, device=DEVICE).double(), doubles((4, 8))
+    y = wrap(lambda x: checkpoint(norm, x, use_reentrant=False))(x)
+    return torch.autograd.grad(y.sin().sum(), x), norm.state_dict()
+
+
+def a_table_that_a_lookup_rescales(wrap):
+    def function(w, b):
+        table = w * 3
+        return (table + b).sin(), F.embedding(torch.arange(3, device=DEVICE), table, max_norm=1.0)
+
+    results = wrap(function)(randn(8, 8), b := randn(8, grad=True))
+    return results, torch.autograd.grad(results[0].sum(), b)
+
+
+def a_shape_that_changes_later(wrap):
+    def function(x, mask):
+        h = x * 2
+        y = mask.expand_as(h) + 1
+        h.t_().unsqueeze_(0)
+        return y, h
+
+    return wrap(function)(*doubles((4, 8), (8,)))
+
+
+def a_written_tensor_with_gaps(wrap):
+    return wrap(lambda x: x.new_empty_strided((2, 2), (4, 1)).copy_(x))(randn(2, 2)).stride()
+
+
+def losses_that_a_detach_separates(wrap):
+    def function(x, a, b):
+        h = (x * a).tanh()
+        return h.square().sum(), (h.detach() * b).sin().sum()
+
+    weights = doubles((4,), (4,))
+    return [torch.autograd.grad(y, w) for y, w in zip(wrap(function)(randn(4), *weights), weights, strict=True)]
+
+
+def a_target_made_in_inference_mode(wrap):
+    with torch.inference_mode():
+        target = randn(4)
+    x = randn(4, grad=True)
+    return torch.autograd.grad(wrap(lambda x, t: (x - t).square().mean())(x, target), x)
+
+
+def an_operation_that_autocast_narrows(wrap):
+    run, results = wrap(nn.PReLU(device=DEVICE)), []
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(DEVICE, dtype):
+            results.append(run(randn(4, 8)))
+    return results
+
+
+def tangents_made_inside(wrap):
+    def function(x, w, b):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x.detach(), x.detach() + 1)
+            q, k = F.linear(dual, w, b).chunk(2, -1)
+            return *forward_ad.unpack_dual(q @ k.T), *forward_ad.unpack_dual(dual.sin() * 2)
+
+    return wrap(function)(*doubles((4, 8), (8, 8), (8,)))
+
+
+SCENARIOS = [symbolic_split_sizes, a_buffer_that_the_next_call_updates, statistics_that_the_next_call_updates]
+SCENARIOS += [statistics_inside_a_checkpoint, a_table_that_a_lookup_rescales, a_shape_that_changes_later]
+SCENARIOS += [a_written_tensor_with_gaps, losses_that_a_detach_separates, a_target_made_in_inference_mode]
+SCENARIOS += [an_operation_that_autocast_narrows, tangents_made_inside]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_like_the_uncompiled_function(scenario):
+    assert_close(*((torch.manual_seed(0), scenario(wrap))[1] for wrap in (compiled, lambda function: function)))
+
+
+def two_results(x):
+    h = F.dropout(x)
+    return F.dropout(h), h
+
+
+def with_a_mask(x):
+    mask = F.dropout(torch.ones_like(x))
+    return (F.dropout(x * mask) + x * mask,)
+
+
+@pytest.mark.parametrize("function", [two_results, with_a_mask])
+def test_masks_agree_where_the_regions_without_gradients_differ(function):
+    x = torch.ones(64, device=DEVICE, requires_grad=True)
+    y = checkpoint(compiled(function), x, use_reentrant=True)[0]
+    y.sum().backward()
+    assert_equal(x.grad, y.detach())
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+
+class UnderAnotherName(Cube):
+    @staticmethod
+    def backward(ctx, g):
+        with frozen():
+            return 3 * ctx.saved_tensors[0] ** 2 * g
+
+
+class AsAStatement(Cube):
+    @staticmethod
+    def backward(ctx, g):
+        torch.set_grad_enabled(False)
+        slope = 3 * ctx.saved_tensors[0] ** 2
+        torch.set_grad_enabled(True)
+        return slope * g
+
+
+constant_slope = torch.no_grad()(lambda x: 3 * x**2)
+
+
+class InAWrapper(Cube):
+    @staticmethod
+    def backward(ctx, g):
+        return constant_slope(*ctx.saved_tensors) * g
+
+
+class AsksItsSeed(Cube):
+    @staticmethod
+    def backward(ctx, g):
+        slope = 3 * ctx.saved_tensors[0] ** 2
+        return slope * g if g.requires_grad else slope.detach() * g
+
+
+class WithoutSource(Cube):
+    backward = staticmethod(eval("lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g"))
+
+
+@pytest.mark.parametrize("kind", [UnderAnotherName, AsAStatement, InAWrapper, AsksItsSeed, WithoutSource])
+def test_a_backward_whose_grad_mode_is_not_known_refuses_a_second_derivative(kind):
+    (x,) = doubles((4,))
+    y = compiled(lambda x: kind.apply(x) * 2, fullgraph=True)(x).sum()
+    assert_close(torch.autograd.grad(y, x, retain_graph=True)[0], 6 * x * x)
+    with pytest.raises(RuntimeError, match="may depend on the grad mode"):
+        torch.autograd.grad(y, x, create_graph=True)
