@@ -18,7 +18,9 @@ from .language import INTERPRETED
 from .map_kernel import map_kernel
 from .passes import Term
 from .plan import H100_MULTIPROCESSORS, Launch
+from .rolling import Threads
 from .source import formula_function, triton_dtype
+from .tiling import WARP
 
 Starter = Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the pointers and the scalars
 
@@ -142,20 +144,24 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     results, outputs = tuple(step for (step,) in launch.formula.results), len(ports) - inputs - statistics
     reductions = tuple(term.step for row_pass in launch.passes for term in row_pass.terms)
 
-    def function(*steps: int) -> Any:
-        return formula_function(launch.formula, steps, reductions, launch.scalars, ptx)
+    elements, threads = tiling.thread_elements, tiling.warps * WARP
+    lanes = max(tiling.access_width(launch.space, port) for port in launch.space.large)
+    dealt = Threads(threads, lanes, tiling.rows[:1] == launch.space.dims[:1] != ())
+
+    def function(*steps: int, elements: int = elements) -> Any:
+        return formula_function(launch.formula, steps, reductions, launch.scalars, ptx, dealt, elements)
 
     passes = tuple(
         RowPass(
             function(*(term.reads for term in terms)),
             tuple(_row_term(term, launch.formula.steps[term.step].dtype) for term in terms),
             len(terms),
-            None if position is None else function(position),
+            None if position is None else function(position, elements=1),
         )
         for terms, position in launch.passes
     )
     reduction = Reduction(
-        passes, len(passes), function(*results[outputs:]) if passes else None, tiling.reduces, tiling.walks
+        passes, len(passes), function(*results[outputs:], elements=1) if passes else None, tiling.reduces, tiling.walks
     )
     constants = (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
     return map_kernel, (pointers, scalars, *launch.geometry, reduction, *constants)

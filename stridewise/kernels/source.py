@@ -14,6 +14,7 @@ from ..formula.graph import Formula, Step
 from ..formula.primitives import PRIMITIVES
 from . import arithmetic
 from .language import device_function
+from .rolling import Threads, affordable_copies, rolled
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -36,6 +37,14 @@ def triton_dtype(dtype: torch.dtype) -> Any:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
+def _needed(formula: Formula, results: Sequence[int], statistics: Sequence[int]) -> list[int]:
+    needed = set(results)
+    for index in reversed(range(len(formula.steps))):
+        if index in needed and index not in statistics:
+            needed.update(formula.steps[index].args)
+    return sorted(needed)
+
+
 def formula_source(
     formula: Formula, results: Sequence[int], statistics: Sequence[int], scalars: Sequence[int], ptx: bool
 ) -> str:
@@ -43,13 +52,9 @@ def formula_source(
 
     `ptx` allows NVIDIA's approximate instructions.
     """
-    needed = set(results)
-    for index in reversed(range(len(formula.steps))):
-        if index in needed and index not in statistics:
-            needed.update(formula.steps[index].args)
     loaded = [key for key in formula.inputs if key[0] not in scalars]
     lines = ["def formula(values, scalars, statistics):"]
-    for index in sorted(needed):
+    for index in _needed(formula, results, statistics):
         step = formula.steps[index]
         args = [f"v{arg}" for arg in step.args]
         if index in statistics:
@@ -77,15 +82,33 @@ def formula_source(
 
 @functools.cache
 def formula_function(
-    formula: Formula, results: tuple[int, ...], statistics: tuple[int, ...], scalars: tuple[int, ...], ptx: bool
+    formula: Formula,
+    results: tuple[int, ...],
+    statistics: tuple[int, ...],
+    scalars: tuple[int, ...],
+    ptx: bool,
+    threads: Threads,
+    elements: int,
 ) -> Any:
+    """For a tile of which a thread has so many elements."""
+    function = _function(formula_source(formula, results, statistics, scalars, ptx))
+    copies = affordable_copies(formula.steps[index] for index in _needed(formula, results, statistics))
+    if copies >= elements:
+        return function
+    zeros = "".join(_converted("tl.full([], 0, tl.int32)", formula.steps[step].dtype) + ", " for step in results)
+    constants = ", ".join(map(str, (copies, *threads)))
+    call = f"rolled({function.__name__}, values, scalars, statistics, ({zeros}), {constants})"
+    return _function(f"def formula(values, scalars, statistics):\n    return {call}\n", function)
+
+
+@functools.cache
+def _function(source: str, *called: Any) -> Any:
     """Kept as long as the kernels that are compiled with it."""
-    source = formula_source(formula, results, statistics, scalars, ptx)
     # Triton tells the functions of one kernel apart by their names.
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     source = source.replace("formula", f"formula_{digest}", 1)
     name = f"<stridewise formula {digest}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads source
-    namespace = dict(vars(arithmetic))
+    namespace = vars(arithmetic) | {"rolled": rolled} | {function.__name__: function for function in called}
     exec(compile(source, name, "exec"), namespace)
     return device_function(namespace[f"formula_{digest}"])

@@ -12,7 +12,6 @@ import torch
 from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
-_VERY_LONG = 400
 
 
 class Port(NamedTuple):
@@ -116,8 +115,7 @@ class Space:
     def lanes(self) -> int:
         """Neighbouring elements that one thread takes: a vector of the narrowest large tensor."""
         sizes = [self.ports[port].dtype.itemsize for port in self.large]
-        # A very long formula is bound by arithmetic, and each lane is another copy of it to compile.
-        return 1 if self.steps > _VERY_LONG else min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
+        return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
 
     def bytes(self, port: int) -> int:
         return 0 if self.ports[port].is_index else elements(self.dims, port) * self.ports[port].dtype.itemsize

@@ -60,6 +60,10 @@ class Tiling(NamedTuple):
     def programs(self) -> int:
         return length(self.batch) * self.chunks * self.column_tiles
 
+    @property
+    def thread_elements(self) -> int:
+        return ceil_div(self.row_tile * self.column_tile, self.warps * WARP)
+
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
         loaded = [p for p, own in enumerate(space.ports) if not (own.is_output or own.is_index)]
