@@ -85,3 +85,15 @@ def launches(monkeypatch):
     cache.clear()
     yield made
     cache.clear()
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """The distinct kernels that the test would compile. None is run."""
+    found = set()
+    monkeypatch.setattr(
+        compiler, "starter", lambda launch, device: found.add(compiler.variant(launch, False)) or (lambda *_: None)
+    )
+    cache.clear()
+    yield found
+    cache.clear()

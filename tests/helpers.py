@@ -70,6 +70,11 @@ def assert_rounded(got, exact, terms=None, roundings=4):
     )
 
 
+def value_and_gradients(function, inputs):
+    result = function(*inputs)
+    return result, torch.autograd.grad(result.sin().sum(), inputs)
+
+
 def check_against_float64(ours, reference, inputs, roundings=16):
     """Outputs, and the gradients of the inputs that require one. Returns both."""
     exact = [

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import stridewise as sw
 from stridewise.kernels import compiler
 
-from .helpers import DEVICE, doubles, positive, randn, run_python, tensor
-from .test_transforms import value_and_gradients
+from .helpers import DEVICE, doubles, positive, randn, run_python, tensor, value_and_gradients
 
 
 def everything(x, w):

@@ -4,7 +4,6 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.kernels import compiler
 from stridewise.models.traffic import stored_bytes
 
 from .helpers import DEVICE, assert_equal, assert_rounded, doubles, positive, randn, saved_by
@@ -97,12 +96,7 @@ def test_backward_uses_the_backend_of_its_forward(launches):
     assert_rounded(x.grad, 2 * (1 - y.detach().double() ** 2))
 
 
-def test_new_sizes_and_scalars_compile_little(monkeypatch):
-    variants = set()
-    monkeypatch.setattr(
-        compiler, "starter", lambda launch, device: variants.add(compiler.variant(launch, False)) or (lambda *_: None)
-    )
-    cache.clear()
+def test_new_sizes_and_scalars_compile_little(variants):
     scale = randn(64, grad=True)
     for length in range(100, 201):
         y = sw.mul(torch.empty(2, length, 64, device=DEVICE, requires_grad=True), scale)

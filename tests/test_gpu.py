@@ -5,8 +5,8 @@ from torch.testing import assert_close
 import stridewise as sw
 from stridewise import cache
 
-from .helpers import assert_equal, doubles, randn
-from .test_transforms import each_twin, value_and_gradients
+from .helpers import assert_equal, doubles, randn, value_and_gradients
+from .twins import each_twin
 
 pytestmark = pytest.mark.gpu
 

@@ -124,3 +124,12 @@ def test_imports_point_one_way_and_only_kernels_import_triton():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 assert LAYERS.index((node.module or node.names[0].name).split(".")[0]) <= LAYERS.index(parts[0]), path
+
+
+@pytest.mark.no_kernels
+def test_nothing_imports_a_test_file():
+    for path in (ROOT / "tests").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                imported = re.findall(r"\w+", ast.unparse(node))
+                assert not any(name.startswith("test_") for name in imported), f"{path.name}: {ast.unparse(node)}"

@@ -21,7 +21,6 @@ from torch.testing import assert_close
 import stridewise as sw
 from stridewise import cache
 from stridewise.fusion import tree
-from stridewise.kernels import compiler
 
 from .helpers import DEVICE, assert_equal, check_against_float64, randn, tensor
 
@@ -59,18 +58,6 @@ class Layer(torch.nn.Module):
 class Derived(Layer):
     def forward(self, x):
         return super().forward(x) + Layer.forward(self, x)
-
-
-@pytest.fixture
-def variants(monkeypatch):
-    """The distinct kernels that the test would compile. None is run."""
-    found = set()
-    monkeypatch.setattr(
-        compiler, "starter", lambda launch, device: found.add(compiler.variant(launch, False)) or (lambda *_: None)
-    )
-    cache.clear()
-    yield found
-    cache.clear()
 
 
 def test_changed_globals_and_captured_values_are_seen(monkeypatch):
