@@ -31,11 +31,7 @@ def restate(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) 
         if key in saved_results
         for index in (result, *activations_behind(formula, result))
     }
-    values: list[Value] = []
-    for index, step in enumerate(formula.steps):
-        args = tuple(values[arg].index for arg in step.args)
-        values.append(stand_ins.get(index) or graph.add(step._replace(args=args)))
-    return values
+    return graph.copy(formula, lambda index, _: stand_ins.get(index))
 
 
 def pull_back(formula: Formula, values: list[Value], seeds: Mapping[Key, Value], varying: Varying) -> dict[Key, Value]:

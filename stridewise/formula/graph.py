@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -121,6 +121,10 @@ class Value:
     __rmul__ = __mul__
 
 
+# Takes a step's index and the copies of the steps before it. Returns what takes its place, or None to keep it.
+Replacement = Callable[[int, Sequence[Value]], Value | None]
+
+
 class Graph:
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -151,6 +155,17 @@ class Graph:
         if step.op == "cast":
             return args[0].to(step.dtype)
         return self.add(Step(step.op, tuple([arg.index for arg in args]), step.dtype, step.detail))
+
+    def copy(self, formula: Formula, replacement: Replacement) -> list[Value]:
+        """Add a formula's steps. Returns the value of each."""
+        values: list[Value] = []
+        for index, step in enumerate(formula.steps):
+            values.append(replacement(index, values) or self.restated(step, [values[arg] for arg in step.args]))
+        return values
+
+    def rewritten(self, formula: Formula, replacement: Replacement) -> Formula:
+        values = self.copy(formula, replacement)
+        return self.finish([[values[step] for step in steps] for steps in formula.results])
 
     def finish(self, results: Sequence[Sequence[Value]]) -> Formula:
         """The formula of these results, without the steps that they do not need."""

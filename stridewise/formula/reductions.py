@@ -29,14 +29,10 @@ def varying(formula: Formula, inputs: Container[tuple[int, int]]) -> list[bool]:
 
 def for_evaluation(formula: Formula) -> Formula:
     """Without the steps that only its derivative needs."""
-    if not any(step.op in _TAKEN_FROM for step in formula.steps):
+    taken = {index: args[_TAKEN_FROM[op]] for index, (op, args, _, _) in enumerate(formula.steps) if op in _TAKEN_FROM}
+    if not taken:
         return formula
-    graph = Graph()
-    values: list[Value] = []
-    for step in formula.steps:
-        args = [values[arg] for arg in step.args]
-        values.append(args[_TAKEN_FROM[step.op]] if step.op in _TAKEN_FROM else graph.restated(step, args))
-    return graph.finish([[values[step] for step in steps] for steps in formula.results])
+    return Graph().rewritten(formula, lambda index, values: values[taken[index]] if index in taken else None)
 
 
 def finite(x: Value) -> Value:

@@ -113,16 +113,18 @@ def _rounded(facts: _Facts, saved: Sequence[int], softmaxes: Softmaxes) -> Formu
         for index in formula.results[output]:
             if index in softmaxes or facts.are_unrounded[output]:
                 results[formula.steps[index].args[0] if formula.steps[index].op == "cast" else index] = index
-    values: list[Value] = []
-    for index, step in enumerate(formula.steps):
+
+    def rounded(index: int, values: Sequence[Value]) -> Value | None:
+        if index not in results:
+            return None
+        step, result = formula.steps[index], results[index]
         value = graph.restated(step, [values[arg] for arg in step.args])
-        if (result := results.get(index)) is not None:
-            if result in softmaxes:
-                name, logits = softmaxes[result]
-                value = values[logits].apply(name, value)
-            value = value.to(formula.steps[result].dtype).to(step.dtype)
-        values.append(value)
-    return graph.finish([[values[step] for step in steps] for steps in formula.results])
+        if result in softmaxes:
+            name, logits = softmaxes[result]
+            value = values[logits].apply(name, value)
+        return value.to(formula.steps[result].dtype).to(step.dtype)
+
+    return graph.rewritten(formula, rounded)
 
 
 def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:

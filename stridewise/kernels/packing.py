@@ -29,17 +29,19 @@ def packed(
     if all(len(word.members) == 1 for word in words):
         return formula, list(ports), list(strides)
     graph, loaded = Graph(), iter(range(len(ports)))
-    values: list[Value] = []
     inputs: dict[_Word, Value] = {}
-    for step in formula.steps:
+
+    def unpacked(index: int, _: Sequence[Value]) -> Value | None:
+        step = formula.steps[index]
         if step.op != "input" or step.detail[0] in scalars:
-            values.append(graph.add(step._replace(args=tuple(values[arg].index for arg in step.args))))
-            continue
+            return None
         word = words[port := next(loaded)]
         if word not in inputs:
             inputs[word] = graph.add(step._replace(dtype=word.port.dtype))
         unpack = Step("unpack", (inputs[word].index,), step.dtype, word.members.index(port))
-        values.append(graph.add(unpack) if len(word.members) > 1 else inputs[word])
+        return graph.add(unpack) if len(word.members) > 1 else inputs[word]
+
+    values = graph.copy(formula, unpacked)
     results = dict(zip(loaded, (values[step] for steps in formula.results for step in steps), strict=True))
 
     def joined(word: _Word) -> Value:

@@ -89,10 +89,7 @@ class Work(NamedTuple):
 
     def replacing(self, graph: Graph, replacements: Mapping[int, Value], scratch: Sequence[Placed]) -> "Work":
         """With values of a new graph, which may read these scratch tensors, in place of some steps."""
-        values: list[Value] = []
-        for index, step in enumerate(self.formula.steps):
-            values.append(replacements.get(index) or graph.restated(step, [values[arg] for arg in step.args]))
-        formula = graph.finish([[values[step]] for (step,) in self.formula.results])
+        formula = graph.rewritten(self.formula, lambda index, _: replacements.get(index))
         read = {(port.tensor, 0): Placed(Port(port.tensor, port.dtype, False), strides) for port, strides in scratch}
         return self._replace(formula=formula, inputs={**self.inputs, **read})
 
@@ -104,16 +101,18 @@ def moving_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 def _simplified(formula: Formula, has_rows: bool) -> Formula:
     formula = for_evaluation(formula)
-    results = tuple((step,) for steps in formula.results for step in steps)
+    formula = formula._replace(results=tuple((step,) for steps in formula.results for step in steps))
     if not any(step.op in (*REDUCTIONS, "index") for step in formula.steps):
-        return formula._replace(results=results)
+        return formula
     graph = Graph()
-    values: list[Value] = []
-    for step in formula.steps:
-        args = [values[arg] for arg in step.args]
+
+    def simpler(index: int, values: Sequence[Value]) -> Value | None:
+        step = formula.steps[index]
         if step.op in REDUCTIONS:
-            value = functools.reduce(functools.partial(graph.apply, REDUCTIONS[step.op]), args)
-            values.append(value.apply(step.op) if has_rows else finite(value) if step.op == "peak" else value)
-        else:
-            values.append(graph.restated(step._replace(op="input") if step.op == "index" else step, args))
-    return graph.finish([[values[step]] for (step,) in results])
+            value = functools.reduce(
+                functools.partial(graph.apply, REDUCTIONS[step.op]), [values[x] for x in step.args]
+            )
+            return value.apply(step.op) if has_rows else finite(value) if step.op == "peak" else value
+        return graph.add(step._replace(op="input")) if step.op == "index" else None
+
+    return graph.rewritten(formula, simpler)
