@@ -1,9 +1,9 @@
-"""Operations with reductions leave empty tensors and odd arguments to PyTorch, which also words their errors."""
+"""What an operation leaves to PyTorch: empty tensors, odd arguments, and the wording of errors."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -48,6 +48,16 @@ def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *
     return _left_to_torch(func, [*args, *kwargs.values()], tuple(kwargs), device)
 
 
+def raise_torchs_error(join: Callable[..., Tensor], metas: Sequence[Meta], dim: int) -> NoReturn:
+    join([*map(_probe, metas)], dim)
+    raise Unknown(f"`{join.__name__}` of these shapes")
+
+
+def _probe(meta: Meta) -> Tensor:
+    """One element on the CPU, since the errors for tensors without data are worded differently."""
+    return torch.zeros((), dtype=meta.dtype, device="cpu").expand(meta.shape)
+
+
 @functools.cache
 def _parameters(define: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(define).parameters
@@ -62,8 +72,8 @@ def _left_to_torch(func: Any, values: Sequence[Any], keywords: tuple[str, ...], 
         raise Unknown("`out=`")
     tensors = [x for x in values if isinstance(x, Traced)]
     call = functools.partial(_call, func, [Traced if isinstance(x, Traced) else x for x in values], keywords)
-    try:  # on the CPU, since the errors for tensors without data are worded differently
-        probed = call(None, *(torch.zeros((), dtype=x.meta.dtype, device="cpu").expand(x.meta.shape) for x in tensors))
+    try:
+        probed = call(None, *(_probe(x.meta) for x in tensors))
     except TypeError as error:
         raise BadArguments(*error.args) from None
 

@@ -11,12 +11,13 @@ from ..formula.graph import Value
 from ..formula.shapes import dense_strides
 from .by_torch import require
 from .elementwise import clone, copy_into, emit, filled, like
+from .joins import cat
 from .norms import fit, reciprocal_root, require_dtypes
 from .reductions import moments
 from .refusal import Unknown
 from .rows import Rows
 from .tensor_graph import Meta, Traced
-from .views import cat, data, one_view, shared_format
+from .views import data, one_view, shared_format
 
 
 def glu(input: Traced, dim: int = -1) -> Traced:

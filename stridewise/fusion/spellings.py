@@ -12,7 +12,7 @@ from torch.nn import functional
 from .. import torch_internals as internals
 from ..formula.dtypes import number_dtype
 from ..formula.operations import OPERATIONS
-from . import chance, distances, layers, losses, norms, reductions, views
+from . import chance, distances, joins, layers, losses, norms, reductions, views
 from .by_torch import ours_or_torchs
 from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite
 from .refusal import Unknown
@@ -199,8 +199,8 @@ _PYTHON_TYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, flo
 # By the name of a torch function, method or operator, without its underscores.
 _OF_SHAPES: dict[str, Callable[..., Any]] = {
     **{name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
-    **dict.fromkeys(("cat", "concat", "concatenate"), views.cat),
-    "stack": views.stack,
+    **dict.fromkeys(("cat", "concat", "concatenate"), joins.cat),
+    "stack": joins.stack,
     "repeat_interleave": views.repeat_interleave,
     "detach": views.detach,
     "data": views.data,

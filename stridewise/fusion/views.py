@@ -1,4 +1,4 @@
-"""Views, `cat` and `stack` on the tensors of a graph. Tensors without data work out each view, and raise its errors."""
+"""Views on the tensors of a graph. Tensors without data work out each view, and raise its errors."""
 
 import functools
 import math
@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..formula.call import common_device, resized
-from ..formula.dtypes import DIMENSIONED, compute_dtype, promote
-from ..formula.graph import Step
+from ..formula.call import resized
 from ..formula.shapes import Shape, dense_strides
 from .checks import dim_from_end
-from .elementwise import cast, clone, strides_in
+from .elementwise import clone
 from .refusal import Unknown
-from .tensor_graph import Computed, Joined, Meta, Strided, Traced, View
+from .tensor_graph import Meta, Strided, Traced, View
 
 # Each takes distinct elements or repeats them by a stride of 0, which lowering relies on. `unfold` does neither.
 VIEWS = {"view", "reshape", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "contiguous"}
@@ -104,53 +102,9 @@ def repeat_interleave(input: Traced, repeats: Any, dim: int | None = None, *, ou
     return one_view(Tensor.flatten, clone(repeated, memory_format=torch.contiguous_format), dim - 1, dim)
 
 
-def cat(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -> Traced:
-    dim = dim if axis is None else axis
-    graph, metas = tensors[0].graph, [x.meta for x in tensors]
-    dtype, device = promote([(meta.dtype, DIMENSIONED) for meta in metas]), common_device(metas)
-    parts = [x for x in tensors if x.meta.shape != (0,)] or list(tensors)  # PyTorch lets these go with any shape
-    first = parts[0].meta.shape
-    if not -len(first) <= dim < len(first) or any(
-        len(x.meta.shape) != len(first) or resized(x.meta.shape, dim, 0) != resized(first, dim, 0) for x in parts
-    ):
-        _raise_torchs_error(torch.cat, metas, dim)
-    dim %= len(first)
-    parts = [x if x.meta.dtype == dtype else cast(x, dtype) for x in parts]
-    parts = [x for x in parts if x.meta.shape[dim]] or parts
-    sizes = tuple(x.meta.shape[dim] for x in parts)
-    shape = resized(first, dim, sum(sizes))
-    meta = Meta(shape, strides_in(shape, shared_format(metas)), dtype, device)
-    by_torch = Computed(functools.partial(_cat, dim, meta.strides), tuple(x.whole() for x in parts), meta)
-    values = tuple(x.value.widen().index for x in parts)
-    return Traced(graph, meta, graph.add(Step("cat", values, compute_dtype(dtype), Joined(dim, sizes, by_torch))))
-
-
-def _cat(dim: int, strides: Shape, *parts: Tensor) -> Tensor:
-    joined = torch.cat(parts, dim)
-    if joined.stride() == strides:
-        return joined
-    return joined.new_empty_strided(joined.shape, strides).copy_(joined)  # a later `view` may need these
-
-
 def shared_format(metas: Sequence[Meta]) -> torch.memory_format:
     if all(len(meta.shape) in (4, 5) and meta.strides[1] <= meta.strides[-1] for meta in metas):
         formats = {internals.suggested_memory_format(_without_data(*meta[:2])) for meta in metas}
         if len(formats) == 1:
             return formats.pop()
     return torch.contiguous_format
-
-
-def stack(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -> Traced:
-    dim, shape = dim if axis is None else axis, tensors[0].meta.shape
-    if not -len(shape) - 1 <= dim <= len(shape) or any(x.meta.shape != shape for x in tensors):
-        _raise_torchs_error(torch.stack, [x.meta for x in tensors], dim)
-    dim %= len(shape) + 1
-    if dim == len(shape):  # PyTorch's two routes, which decide the strides
-        return cat([one_view(Tensor.unsqueeze, x, dim) for x in tensors], dim)
-    return one_view(Tensor.view, cat(tensors, dim), (*shape[:dim], len(tensors), *shape[dim:]))
-
-
-def _raise_torchs_error(join: Callable[..., Tensor], metas: Sequence[Meta], dim: int) -> None:
-    """On CPU tensors of one element, since the errors for tensors without data are worded differently."""
-    join([torch.empty((), device="cpu").expand(meta.shape) for meta in metas], dim)
-    raise Unknown(f"`{join.__name__}` of these shapes")
