@@ -14,7 +14,7 @@ from ..formula.graph import PREDICATES, Step
 from ..formula.operations import OPERATIONS, operate, result_dtype, select
 from ..formula.shapes import Shape, broadcast_shape, dense_strides, result_strides, strides_like
 from .refusal import Unknown
-from .tensor_graph import Computed, Fixed, Meta, Passed, Traced, Written, same_elements
+from .tensor_graph import Computed, Fixed, Meta, Passed, Traced, Written, same_elements, take_views
 
 
 def emit(name: str, *operands: Any) -> Traced:
@@ -164,5 +164,5 @@ def _hold(root: Traced, value: Any) -> None:
 
 def _write_through(views: Sequence[Callable[[Tensor], Tensor]], root: Tensor, value: Tensor) -> Tensor:
     root = root.clone()
-    functools.reduce(lambda x, take: take(x), views, root).copy_(value)
+    take_views(views, root).copy_(value)
     return root

@@ -18,7 +18,7 @@ from ..formula.saving import saving_activations
 from ..formula.shapes import Shape
 from .schedule import Schedule, Stage, Write
 from .splits import Source, Splits
-from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole
+from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, take_views
 from .windowing import TooWide, call_of
 
 
@@ -157,7 +157,7 @@ class _Lowering:
     def _add_task(self, whole: Whole) -> None:
         step = self.graph.steps[whole.step]
         if whole.views:
-            take = functools.partial(functools.reduce, lambda x, view: view(x), whole.views)
+            take = functools.partial(take_views, whole.views)
             self.tasks[whole] = _Task(take, (self.splits.source(whole._replace(views=())),), (whole,))
         elif step.op == "torch" and whole == self.splits.stored(whole.step):
             self._add_computed(whole, step.detail, f"{self.graph.described[whole.step].origin} {step.detail.why}")

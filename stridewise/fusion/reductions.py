@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..formula import reductions
+from ..formula.activations import primitive
 from ..formula.dtypes import HALVES, SUPPORTED, compute_dtype, floating
 from ..formula.graph import Value
 from .by_torch import require
@@ -165,7 +166,7 @@ def normalize(input: Traced, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -
     rows, (x, dtype) = rows_along(input, dim), _in_dtype(input, None, must_float=True)
     require(isinstance(eps, (int, float)))
     length = _norm(rows, x, p).apply("clamp_min", rows.graph.number(float(eps), x.dtype))
-    return rows.elements(x.apply("half_div" if dtype in HALVES else "div", length), like(input, None))
+    return rows.elements(primitive("div", dtype, x, length), like(input, None))
 
 
 def logsumexp(input: Traced, dim: Any, keepdim: bool = False) -> Traced:

@@ -13,7 +13,7 @@ A reduction takes each run of as many elements as a row has (`Reduced`).
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -68,6 +68,12 @@ class View(NamedTuple):
     take: Callable[[Tensor], Tensor]  # the same view of a real tensor
     is_tracked: bool = True  # by autograd
     is_counted: bool = True  # whether a write through it changes the version
+
+
+def take_views(views: Sequence[Callable[[Tensor], Tensor]], tensor: Tensor) -> Tensor:
+    for take in views:
+        tensor = take(tensor)
+    return tensor
 
 
 class Whole(NamedTuple):

@@ -1,6 +1,5 @@
 """Run a schedule that writes to its inputs. Every check comes before the first write, and every read too."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..formula.call import Call
 from .checks import check_writable
 from .overlap import any_share_memory, check_no_internal_overlap, span
 from .schedule import Outputs, Schedule, Stage, Write
+from .tensor_graph import take_views
 
 
 def bind_writes(
@@ -55,7 +55,7 @@ def bind_writes(
 
 
 def _target(write: Write, inputs: Sequence[Any]) -> Tensor:
-    return functools.reduce(lambda x, take: take(x), write.views, inputs[write.place])  # type: ignore[no-any-return]
+    return take_views(write.views, inputs[write.place])
 
 
 def _with_copies(call: Call, operands: list[Any], written: Sequence[Tensor]) -> list[Any]:
