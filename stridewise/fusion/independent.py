@@ -173,14 +173,15 @@ def _computing(recording: "Recording", slots: int) -> list[Node]:
 
 def _still_needed(recording: "Recording") -> list[Tensor]:
     """The real tensors that the kernels may have yet to read."""
-    path = recording.node.path()
-    slots = recording.node.dependent | recording.node.pending
-    for node in path:
-        slots |= node.reads if node.reads & (node.dependent | node.pending) else 0
-    for node in _computing(recording, slots):
-        slots |= node.reads
-    arguments = [recording.inputs[place] for place in path[0].places]
-    return tensors_in([*arguments, *(x for slot, x in recording.real.items() if slots >> slot & 1)])
+    node = recording.node
+    if node.needed is None:  # the path decides it, so a repeated call need not walk that
+        slots = node.dependent | node.pending
+        for earlier in node.path():
+            slots |= earlier.reads if earlier.reads & (earlier.dependent | earlier.pending) else 0
+        for earlier in _computing(recording, slots):
+            slots |= earlier.reads
+        node.needed = tuple(slot for slot in recording.real if slots >> slot & 1)
+    return tensors_in(recording.inputs[: recording.root.inputs]) + [recording.real[slot] for slot in node.needed]
 
 
 def surely_written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -59,6 +59,7 @@ class Node:
     rules: tuple[NumberRule, ...] = ()
     container: Any = tuple  # of several results
     pending: int = 0  # the slots whose values depend on a write that has been put off
+    needed: tuple[int, ...] | None = None  # the real slots that the kernels may have yet to read, once that is asked
 
     @property
     def new_slots(self) -> int:
