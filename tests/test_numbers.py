@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 
-from .helpers import DEVICE, INF, assert_equal, tensor
+from .helpers import DEVICE, INF, assert_equal, assert_same_bits, tensor
 
 GOLDEN = 0x9E3779B97F4A7C15
 INTEGERS = [-1, -128, -129, -255, -256, 127, 128, 200, 300, 2**32 + 1, -(2**40), GOLDEN]
@@ -91,3 +91,19 @@ def test_a_halfs_parameter_need_only_fit_fp32_but_its_fill_must_fit_the_half(bac
     assert sw.fuse(lambda x: torch.where(x < 0, x, -1e9))(x).tolist() == [-INF, -INF]
     with pytest.raises(RuntimeError, match="float16"):
         sw.fuse(lambda x: torch.full_like(x, 70000))(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, zero: F.pad(x, (1, 1), value=zero),
+        lambda x, zero: F.hardtanh(x, zero, 1.0),
+        lambda x, zero: torch.cat([F.hardtanh(x, zero, 1.0), F.hardtanh(x, -zero, 1.0)]),
+        lambda x, zero: x.masked_fill(x < 0, zero),
+    ],
+    ids=["pad", "bound", "both bounds", "passed at launch"],
+)
+def test_a_zero_keeps_its_sign_whichever_came_first(backend, function):
+    x = tensor([-2.0, 0.5])
+    for zero in (0.0, -0.0, 0.0):
+        assert_same_bits(sw.fuse(function)(x, zero).cpu(), function(x.cpu(), zero))

@@ -69,7 +69,7 @@ def batch_norm(
 
 
 def pad(input: Traced, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Traced:
-    value = value or 0
+    value = 0 if value is None else value
     if mode != "constant":
         raise Unknown(f"padding in the mode {mode!r}")
     require(len(pad) % 2 == 0 and len(pad) <= 2 * len(input.meta.shape) and isinstance(value, (int, float)))

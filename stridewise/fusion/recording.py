@@ -232,7 +232,7 @@ class Recording(TorchFunctionMode):
         kind = type(x)
         if kind is int or kind is float:
             if not spelling.passes_numbers or x in spelling.constants:
-                return kind, x
+                return (kind, x) if x else (kind, x, repr(x))  # since -0.0 equals 0.0
             numbers.append(x)
             return LARGE if is_large(x) else kind
         if isinstance(x, Tensor):

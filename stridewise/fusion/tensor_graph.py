@@ -108,6 +108,7 @@ class Fixed(NamedTuple):
 
     number: Number
     dtype: torch.dtype
+    text: str = ""  # in a step, where it keeps -0.0 apart from 0.0
 
 
 class Joined(NamedTuple):
@@ -291,7 +292,7 @@ class TensorGraph(Graph):
         return None if last[index] < 0 else self.steps[last[index]].detail
 
     def number(self, number: Number, dtype: torch.dtype) -> Value:
-        return self.add(Step("input", (), number_dtype(number), (Fixed(number, dtype), 0))).to(dtype)
+        return self.add(Step("input", (), number_dtype(number), (Fixed(number, dtype, repr(number)), 0))).to(dtype)
 
     def index(self, length: int, device: torch.device) -> Value:
         """The numbers from 0, without memory."""

@@ -18,7 +18,8 @@ from .tensor_graph import Meta, NumberRule
 # A pattern stands for a call's argument, and is its part of a key. It is one of:
 # - a tensor's slot, as an int;
 # - `float`, `int` or `LARGE` for a number that is passed at launch;
-# - (type, value) for a constant, or (type, *patterns) for a tuple, a list or a slice.
+# - (type, value) for a constant, and then its text if it is a zero;
+# - (type, *patterns) for a tuple, a list or a slice.
 Pattern = Any
 LARGE = "an integer beyond int64"
 NESTED = (tuple, list, torch.Size, slice)
