@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from .models import BACKEND
 from .report import speedup
 from .results import Results, of_kind, size_name, timed_rows
 from .rows import OURS
@@ -28,6 +29,33 @@ def draw(results: Results, folder: Path) -> None:
         _sizes(rows, results["gpu"]).savefig(folder / "sizes.png", dpi=90)
     elif counted := of_kind(results, "counted"):
         _counted_bytes(counted).savefig(folder / "bytes.png", dpi=90)
+    if gains := _model_gains(results):
+        _headline(gains, results["gpu"]).savefig(folder / "headline.png", dpi=90)
+
+
+def _model_gains(results: Results) -> dict[str, float]:
+    """Of the backend over eager: in time if there was a GPU, and otherwise in bytes."""
+    if not results["gpu"]:
+        return {r["model"]: r["eager_bytes"] / r["bytes"] for r in of_kind(results, "counted model")}
+    times = {(r["model"], r["implementation"]): r["call_us"][0] for r in of_kind(results, "model") if "call_us" in r}
+    return {
+        model: times[model, "eager"] / time
+        for (model, name), time in times.items()
+        if name == BACKEND and (model, "eager") in times
+    }
+
+
+def _headline(gains: dict[str, float], gpu: str | None) -> Figure:
+    figure = Figure((8, 1.2 + 0.3 * len(gains)), layout="constrained")
+    how = f"Timed on one {gpu}: speed over eager's" if gpu else "Counted, not timed: eager's bytes over ours"
+    figure.suptitle(f"{how}, in a training step")
+    panel, models = figure.subplots(), sorted(gains, key=gains.__getitem__)
+    panel.bar_label(panel.barh(models, [gains[model] for model in models], color=_STYLES[OURS][0]), fmt=" %.1f")
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.spines[["top", "right"]].set_visible(False)
+    if not gpu:
+        panel.set_xlabel("Without matrix products, convolutions, attention and embeddings")
+    return figure
 
 
 def _by_case(cases: list[str], columns: int, title: str) -> tuple[Figure, Any]:

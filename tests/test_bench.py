@@ -85,6 +85,29 @@ def test_a_loss_is_listed_and_plotted_and_a_tie_is_not_listed(monkeypatch, tmp_p
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["bandwidth.png", "sizes.png"]
 
 
+@pytest.mark.no_kernels
+def test_whole_models_come_first_with_the_targets_that_they_miss(tmp_path):
+    def step(implementation, time, first):
+        times = {"call_us": [time] * 3, "first_step_us": first, "peak_bytes": 1, "loss": 1}
+        return {"kind": "model", "model": "net", "implementation": implementation, "second_order": True, **times}
+
+    records = [step("eager", 120, 1), step(rows.COMPILED, 90, 10), step(models.BACKEND, 100, 6)]
+    data = {**results.save(tmp_path / "results.json", records), "gpu": "stand-in"}
+    text = report.markdown(data)
+    assert text.split("## ")[1].startswith("Training steps")
+    assert "| net | no slower than torch.compile | 0.90 |" in text and "no slower than eager" not in text
+    assert "| net | 1.5 of eager | 1.20 |" in text and "torch.compile's time | 0.60 |" in text
+    plots.draw(data, tmp_path)
+    assert [path.name for path in tmp_path.glob("*.png")] == ["headline.png"]
+
+
+@pytest.mark.no_kernels
+def test_a_data_file_of_the_first_release_renders(tmp_path):
+    run_python("-m", "bench", "--render", "tests/data/results_version_1.json", "--out", str(tmp_path))
+    assert "| LayerScale (mul) | bf16 | 256 MB | backward |" in (tmp_path / "report.md").read_text()
+    assert (tmp_path / "bytes.png").exists()
+
+
 @pytest.mark.parametrize("broken", ["stridewise", "eager", "copy"])
 def test_one_implementations_timing_error_keeps_the_others(monkeypatch, tmp_path, broken):
     def timed(self, name, step):

@@ -109,10 +109,11 @@ def small_gpu(monkeypatch, launches):
 
 def features(launches):
     found = set()
-    for tiling in (launch.tiling for launch in launches if launch.passes):
+    for tiling, space in ((launch.tiling, launch.space) for launch in launches if launch.passes):
         has = {"walked": tiling.walks, "held": not tiling.walks, "shared": tiling.shares_rows}
-        has |= {"peeled": tiling.peeled is not None, "both sides": len(tiling.reduces) == 2}
-        found |= {*filter(has.get, has), *["summed"] * (tiling.kind == "held_summed" and tiling.loops)}
+        has |= {"peeled": tiling.peeled is not None, "shifted": tiling.shifted is not None}
+        has |= {"both sides": len(tiling.reduces) == 2, "summed": tiling.kind == "held_summed" and tiling.loops(space)}
+        found |= {*filter(has.get, has)}
     return found
 
 
@@ -122,6 +123,8 @@ def features(launches):
         ((700, 3), (1,), (3,), torch.float32, {"held"}),
         ((36, 1000), (1,), (1000,), torch.bfloat16, {"held", "summed"}),
         ((2, 40, 130), (2,), (2, 1, 130), torch.float32, {"held", "summed"}),
+        ((170, 197), (1,), (170, 1), torch.bfloat16, {"held", "shifted"}),
+        ((61, 551), (1,), (61, 1), torch.float32, {"held", "shifted"}),
         ((2, 13, 150), (1,), (13, 1), torch.float16, {"held"}),
         ((4, 4400), (1,), (4400,), torch.bfloat16, {"walked"}),
         ((5, 4099), (1,), (5, 1), torch.bfloat16, {"walked", "peeled"}),
@@ -147,7 +150,9 @@ def test_rows_of_every_length(small_gpu, shape, dims, weight, dtype, wanted):
     assert_equal(sw.fuse(exact)(*inputs), first[0][0])
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((6, 7), 1), ((6, 4099), 1), ((6, 900), 0), ((2, 9000), 1), ((2000, 5), 0)])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((6, 7), 1), ((170, 197), 1), ((6, 4099), 1), ((6, 900), 0), ((2, 9000), 1), ((2000, 5), 0)]
+)
 def test_every_kind_of_reduction_in_every_tiling(small_gpu, shape, dim):
     def function(x, n):
         return x.logsumexp(dim), *x.max(dim), x.amin(dim), n.sum(dim), n.amax(dim), (x > 2).any(dim), (x > -2).all(dim)

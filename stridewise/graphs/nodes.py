@@ -74,5 +74,5 @@ def frames(node: Node) -> list[tuple[str, int]]:
 def source_line(node: Node) -> str:
     """The innermost that is not PyTorch's or ours, or failing that, the innermost in one of PyTorch's modules."""
     own = [frame for frame in frames(node) if not frame[0].startswith(_LIBRARIES)]
-    own = own or [frame for frame in frames(node) if frame[0].startswith(_MODULES)] or frames(node)
+    own = own or [frame for frame in frames(node) if frame[0].startswith(_MODULES)]
     return "{}:{}".format(*own[-1]) if own else "an unknown line"

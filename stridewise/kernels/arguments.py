@@ -39,6 +39,7 @@ class TileAxis(NamedTuple):
     divisors: tuple[Divisor, ...]  # of each dimension but the outermost
     vector: int  # neighbouring indices that differ only in the innermost dimension
     tile: int
+    step: int  # from one tile to the next
 
 
 class Layout(NamedTuple):
@@ -53,6 +54,8 @@ class Layout(NamedTuple):
     depth: int  # the innermost columns that an output keeps as it sums over the rest; 1 for none
     depth_stride: Integer
     is_index: bool  # an input whose values are its own offsets
+    width: int  # of its vectors, where a `Ragged` tile needs to know; else 1
+    is_shifted: bool  # see `Tiling.shifted`
     counts: int  # for an index: how many neighbouring columns count up from a multiple of their number
 
 
@@ -62,6 +65,15 @@ class Peel(NamedTuple):
     lead: int  # the port whose alignment decides where whole vectors start
     width: int  # of its vectors
     widths: tuple[int, ...]  # of every port's
+
+
+class Ragged(NamedTuple):
+    """For rows that start or end inside a vector."""
+
+    width: int  # of a vector
+    is_shifted: bool  # see `Tiling.shifted`
+    stride: Integer  # from one row's start to the next, as far as that moves them within a vector
+    shortfall: Integer  # of the last row
 
 
 class Share(NamedTuple):
@@ -103,7 +115,7 @@ class Geometry(NamedTuple):
     rows: TileAxis
     columns: TileAxis
     share: Share
-    limit: Runtime | None  # see `Tiling.limit`
+    ragged: Ragged | None
     peel: Peel | None
 
 
@@ -118,18 +130,24 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     reach = [space.ports[p].start + sum((dim.size - 1) * dim.strides[p] for dim in dims) for p in ports]
     overhang = (tiling.stages(space) + 1) * tiling.row_tile
     reach += [length(tiling.rows) + overhang, length(tiling.columns)]
-    if tiling.limit is not None:
-        reach.append(tiling.limit + (overhang if tiling.rows else 0) * length(tiling.columns))
     index = "i32" if max(reach) < _INT32_LIMIT else "i64"
     widths = [tiling.access_width(space, port) for port in ports]
     peel = None if tiling.peeled is None else Peel(tiling.peeled, widths[tiling.peeled], tuple(widths))
     if peel:  # then only the kernel's own arithmetic makes a start aligned
         widths = [1] * len(widths)
+    shifts, ragged = tiling.shifted is not None, None
+    if tiling.shifted is not None:
+        stride = Runtime(index, tiling.rows[0].strides[tiling.shifted] % space.lanes)
+        ragged = Ragged(space.lanes, True, stride, 0)
+    elif tiling.limit is not None:
+        ragged = Ragged(
+            space.lanes, False, 0, Runtime(index, length(tiling.rows) * length(tiling.columns) - tiling.limit)
+        )
 
     def layout(port: int) -> Layout:
         start, width = space.ports[port].start, widths[port]
         kept = tiling.kept_columns(port) if space.ports[port].is_output else None
-        row_strides = _strides(tiling.rows, port, index, width)
+        row_strides = _strides(tiling.rows, port, index, 1 if shifts else width)
         column_strides = () if kept else _strides(tiling.columns, port, index, width)
         return Layout(
             start=Runtime(index, start, width) if start else 0,
@@ -141,27 +159,33 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             depth=tiling.depth if kept else 1,
             depth_stride=_stride(kept[0].strides[port], True, index, width) if kept else 0,
             is_index=space.ports[port].is_index,
+            width=width if ragged and row_strides and column_strides else 1,
+            is_shifted=shifts and bool(column_strides),
             counts=width
             if space.ports[port].is_index and tiling.columns[:1] and tiling.columns[0].strides[port] == 1
             else 1,
         )
 
-    def tile_axis(axis: Axis, tile: int) -> TileAxis:
+    def tile_axis(axis: Axis, tile: int, step: int) -> TileAxis:
         size, multiple, vector = length(axis), 1, 1
-        if axis and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True)):
-            if tiling.limit is not None and not tiling.rows:
-                size = ceil_div(size, space.lanes) * space.lanes
+        if (
+            axis
+            and not shifts
+            and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True))
+        ):
             multiple = math.gcd(size, space.lanes)
             vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
-        return TileAxis(Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile)
+            # Coordinates that are found once for many rows are not worth another compilation.
+            vector = 1 if vector < space.lanes and axis is tiling.columns and tiling.rows else vector
+        return TileAxis(Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile, step)
 
     return Geometry(
         tuple(map(layout, ports)),
         _divisors(programs, 1, index),
-        tile_axis(tiling.rows, tiling.row_tile),
-        tile_axis(tiling.columns, tiling.column_tile),
+        tile_axis(tiling.rows, tiling.row_tile, tiling.row_tile),
+        tile_axis(tiling.columns, tiling.column_tile, tiling.column_tile - tiling.overlap),
         Share(*(Runtime(index, count) for count in divmod(tiling.steps, tiling.chunks))),
-        None if tiling.limit is None else Runtime(index, tiling.limit),
+        ragged,
         peel,
     )
 

@@ -4,11 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
-from .tiling import WARP, Tiling, ceil_div, deepened, folded, next_power_of_2, peeled, tiled
+from .space import SMALL, VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
+from .tiling import WARP, Tiling, ceil_div, deepened, folded, peeled, shifted, tiled
 from .tuning import TABLE
 
-_SMALL = 1 << 15  # elements below which a launch costs more than any layout
 _PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers
 _STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _MIN_SHARING = 4  # rows that make it worth holding their common operands in registers
@@ -16,12 +15,15 @@ _MIN_STEPS = 4  # of a program that sums, to pay for its own loads and its reduc
 _MIN_ROWS = 8  # behind each partial sum, however few programs that leaves
 _PARTIAL_SHARE, _PARTIAL_FLOOR = 0.015, 1 << 18  # bytes of partial sums: over the traffic, and in any case
 _SMALL_SCRATCH = 1 << 15  # elements, which cost less than another launch
+_FEW_PARTS = 8  # partial sums, which one thread adds up
+_SHORT_RUN = 256  # elements along memory, of which a tile holds several
+_MIN_SHIFTED_ROWS = 32  # to pay for shifting their totals back
 _LONG_RUN = 2048  # elements along memory that fill a program
 
 
 def choose_map(space: Space) -> Tiling:
     dims, count = space.dims, length(space.dims)
-    if count > _SMALL and len(dims) > 1:
+    if count > SMALL and len(dims) > 1:
         for port in space.large:
             across = next((dim for dim in dims[1:] if dim.strides[port] == 1), None)
             if (
@@ -60,20 +62,19 @@ def choose_map(space: Space) -> Tiling:
 
 def choose_sum(space: Space, multiprocessors: int) -> Tiling:
     candidates = [_split_rows(space, tiling, multiprocessors) for tiling in _sum_candidates(space)]
-    if length(space.dims) <= _SMALL:
+    if length(space.dims) <= SMALL:
         return min(candidates, key=lambda tiling: _partial_bytes(space, tiling))
     return min(candidates, key=lambda tiling: _cost(space, tiling))
 
 
-def choose_finish(space: Space, multiprocessors: int) -> Tiling:
-    """Sum partial sums in one launch: narrow tiles, so that there are enough programs."""
+def choose_finish(space: Space) -> Tiling:
+    """Sum partial sums in one launch. All formulas share its three kernels."""
     rows = summed_by(space.dims, (-1,))
-    columns = without(space.dims, rows)
-    tiling = tiled("finish", space, (), rows, columns)
-    narrow = next_power_of_2(ceil_div(length(columns), multiprocessors))
-    if narrow < tiling.column_tile and length(rows) > tiling.row_tile:
-        tiling = tiling._replace(row_tile=tiling.row_tile * tiling.column_tile // narrow, column_tile=narrow)
-    return tiling._replace(parts=1)
+    columns, tuning = without(space.dims, rows), TABLE["finish"]
+    area, run = tuning.warps * WARP * tuning.vectors * space.lanes, tuning.run_bytes // space.itemsize
+    # Narrow tiles give enough programs.
+    width = area // _FEW_PARTS if length(rows) <= 2 * _FEW_PARTS else run if length(columns) >= run // 4 else 1
+    return Tiling("finish", (), rows, columns, area // width, width, tuning.warps, parts=1)
 
 
 def is_worth_its_partial_sums(space: Space, tiling: Tiling) -> bool:
@@ -96,8 +97,8 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
     shared = [summed_by(dims, group) for group in groups]
     # Leaving an odd innermost dimension to the second launch lets the first use whole vectors.
     shared += [without(rows, dims[:1]) for rows in shared if dims[0].size % space.lanes]
-    if dims[0].size % space.lanes and length(dims) > _SMALL and all(is_constant(dims[:1], port) for port in summed):
-        yield from filter(None, [peeled("sum_along", space)])
+    if dims[0].size % space.lanes and length(dims) > SMALL:
+        yield from filter(None, [_with_aligned_vectors(space)])
     for rows in filter(None, dict.fromkeys(shared)):
         rest = without(dims, rows)
         kind = "sum_along" if rows[0] is dims[0] else "sum_across"
@@ -106,16 +107,24 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
         for columns in dict.fromkeys((summed_by(rest, others), rest, inside or rest)):
             yield tiled(kind, space, without(rest, columns), rows, columns)
         crossing = summed_by(rest, others)
-        if others and crossing and rest[0] is dims[0] and crossing[0] is not dims[0] and length(dims) > _SMALL:
+        if others and crossing and rest[0] is dims[0] and crossing[0] is not dims[0] and length(dims) > SMALL:
             yield from filter(None, [deepened(space, without(rest[1:], crossing), rows, crossing)])
-        if not others and length(dims) > _SMALL and (length(inside) % space.lanes):
+        if not others and length(dims) > SMALL and (length(inside) % space.lanes):
             yield from filter(None, [folded("sum_across", space, without(rest, inside), rows, inside)])
+
+
+def _with_aligned_vectors(space: Space) -> Tiling | None:
+    """For sums where the innermost dimension is odd."""
+    if all(is_constant(space.dims[:1], port) for port in space.summed):
+        is_short = space.dims[0].size + space.lanes <= _SHORT_RUN
+        return (is_short and shifted("sum_along", space)) or peeled("sum_along", space)
+    return shifted("sum_across", space) if length(space.dims[1:]) >= _MIN_SHIFTED_ROWS else None
 
 
 def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:
     """Give programs spans of rows: enough programs to fill the GPU, and few partial sums."""
     steps, whole = tiling.steps, tiling._replace(parts=1)
-    if steps <= _STEPS_WORTH_A_LAUNCH and (length(space.dims) <= _SMALL or whole.programs >= multiprocessors):
+    if steps <= _STEPS_WORTH_A_LAUNCH and (length(space.dims) <= SMALL or whole.programs >= multiprocessors):
         return whole
     chunk_bytes = max(1, _partial_bytes(space, tiling._replace(parts=2), along_rows=True) // 2)
     budget = max(_PARTIAL_FLOOR, int(_PARTIAL_SHARE * sum(map(space.bytes, space.large))))
@@ -136,7 +145,7 @@ def _cost(space: Space, tiling: Tiling) -> float:
     traffic = 0.0
     for port in space.large:
         if tiling.access_width(space, port) * space.ports[port].dtype.itemsize == VECTOR_BYTES:
-            traffic += space.bytes(port)
+            traffic += space.bytes(port) * (1 if tiling.shifted is None else 1.1)  # its stores are partly narrow
         else:
             coalesced = any(axis and axis[0].strides[port] == 1 for axis in (tiling.rows, tiling.columns))
             traffic += space.bytes(port) * (1.5 if coalesced else 4)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .arguments import Layout, Peel, TileAxis
+from .arguments import Layout, Peel, Ragged, TileAxis
 from .language import convert, device_function
 
 
@@ -37,6 +37,11 @@ class Tile(NamedTuple):
     place: tl.tuple  # the rows' `coordinates`
     row_mask: tl.tensor
     mask: tl.tensor
+    # A mask that ends inside a vector would make every access narrow, so wide ones have masks of their own.
+    whole: tl.tensor  # the vectors that lie wholly inside `mask`
+    readable: tl.tensor  # those that may be loaded
+    is_last: tl.tensor  # whether it holds the end of the tensors, where a vector cannot be
+    shift: tl.tensor  # for each row, how many columns come before its first element
 
 
 @device_function
@@ -67,7 +72,10 @@ def offset(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 @device_function
 def tile_addresses(base: tl.tensor, layout: Layout, tile: Tile) -> tl.tensor:
-    return base[None, :] + offset(tile.place, layout.row_strides)[:, None]
+    starts = offset(tile.place, layout.row_strides)
+    if layout.is_shifted:  # the division is exact, and tells the compiler that the starts are aligned
+        starts = (starts - tile.shift * layout.column_strides[0]) // layout.width * layout.width
+    return base[None, :] + starts[:, None]
 
 
 @device_function
@@ -76,7 +84,7 @@ def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: T
     # The innermost dimensions of the grid are the tile of columns and the chunk of rows. The batch follows.
     grid = coordinates(tl.program_id(0).to(columns.size.dtype), programs, 1)
     column_tile, chunk = grid[1], grid[2]
-    first_column = column_tile * columns.tile
+    first_column = column_tile * columns.step
     tl.assume(first_column >= 0)
     column = first_column + tl.arange(0, columns.tile)
     place = coordinates(column, columns.divisors, columns.vector)
@@ -91,7 +99,8 @@ def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: T
             start = (start + head * layouts[p].row_strides[0]) // peel.widths[p] * peel.widths[p]
         origin = start if layouts[p].is_index else pointers[p] + start
         bases += (origin + offset(place, layouts[p].column_strides) if layouts[p].has_columns else origin,)
-    return Program(bases, first_column, column < columns.size, chunk, head)
+    end = tl.minimum(columns.size, first_column + columns.step) if columns.step < columns.tile else columns.size
+    return Program(bases, first_column, column < end, chunk, head)
 
 
 @device_function
@@ -100,16 +109,56 @@ def tile_at(first_row: tl.tensor, row_count: tl.tensor, rows: TileAxis, program:
     row = first_row + tl.arange(0, rows.tile)
     place = coordinates(row, rows.divisors, rows.vector)
     row_mask = row < row_count
-    return Tile(place, row_mask, row_mask[:, None] & program.column_mask[None, :])
+    return plain_tile(place, row_mask, row_mask[:, None] & program.column_mask[None, :])
 
 
 @device_function
-def load_fixed(program: Program, layouts: tl.tuple, INPUTS: tl.constexpr) -> tl.tuple:
+def plain_tile(place: tl.tuple, row_mask: tl.tensor, mask: tl.tensor) -> Tile:
+    """One whose mask takes all of a vector or none of it."""
+    return Tile(place, row_mask, mask, mask, mask, tl.full([], 0, tl.int1), place[0] * 0)
+
+
+@device_function
+def shifts(first_row: tl.tensor, rows: TileAxis, ragged: Ragged) -> tl.tensor:
+    """How far into a vector each row of a tile starts."""
+    return (first_row + tl.arange(0, rows.tile)) * ragged.stride & (ragged.width - 1)
+
+
+@device_function
+def ragged_tile(
+    tile: Tile, first_row: tl.tensor, first_column: tl.tensor, rows: TileAxis, columns: TileAxis, ragged: Ragged
+) -> Tile:
+    """The same, where rows start or end inside a vector."""
+    WIDTH: tl.constexpr = ragged.width
+    column, shift = (first_column + tl.arange(0, columns.tile))[None, :], shifts(first_row, rows, ragged)
+    is_last_row, is_last = tile.place[0] == rows.size - 1, first_row + rows.tile >= rows.size
+    end = tl.minimum(columns.size - tl.where(is_last_row, ragged.shortfall, 0), first_column + columns.step)
+    end = tl.where(tile.row_mask, shift + end, 0)
+    mask, whole = column < end[:, None], column < (end // WIDTH * WIDTH)[:, None]
+    if ragged.is_shifted:
+        mask &= column >= (first_column + shift)[:, None]
+        whole &= column >= ((first_column + shift + WIDTH - 1) // WIDTH * WIDTH)[:, None]
+        reach = end + tl.where(is_last_row, 0, WIDTH - 1)  # a load may reach into the next row, if there is one
+        readable = column < (reach // WIDTH * WIDTH)[:, None]
+    else:
+        readable = whole
+        is_last &= first_column + columns.tile > columns.size - ragged.shortfall
+    return Tile(tile.place, tile.row_mask, mask, whole, readable, is_last, shift)
+
+
+@device_function
+def load_fixed(
+    program: Program, layouts: tl.tuple, columns: TileAxis, shift: tl.tensor, INPUTS: tl.constexpr
+) -> tl.tuple:
     """The inputs that are the same in every row, which a program reads once. Others hold a placeholder."""
     values = ()
     for p in tl.static_range(INPUTS):
         if layouts[p].has_rows:
             values += (program.column_mask,)
+        elif layouts[p].is_shifted:
+            addresses = program.bases[p][None, :] - (shift * layouts[p].column_strides[0])[:, None]
+            column = program.first_column + tl.arange(0, columns.tile)[None, :] - shift[:, None]
+            values += (_load(addresses, (column >= 0) & (column < columns.size)),)
         elif layouts[p].has_columns:
             values += (_load(program.bases[p], program.column_mask)[None, :],)
         else:
@@ -126,11 +175,26 @@ def load_tile(program: Program, layouts: tl.tuple, fixed: tl.tuple, tile: Tile) 
         elif layouts[p].counts > 1:
             values += (_in_groups(tile_addresses(program.bases[p], layouts[p], tile), layouts[p].counts),)
         elif layouts[p].has_columns:
-            values += (_load(tile_addresses(program.bases[p], layouts[p], tile), tile.mask),)
+            mask = tile.readable if layouts[p].width > 1 else tile.mask
+            values += (_load(tile_addresses(program.bases[p], layouts[p], tile), mask),)
         else:
             # Widened after the load, which Triton would otherwise repeat for each element of a vector.
             values += (_load(program.bases[p] + offset(tile.place, layouts[p].row_strides), tile.row_mask)[:, None],)
+    if tile.is_last:
+        values = _with_partial_vectors(values, program, layouts, tile)
     return values
+
+
+@device_function
+def _with_partial_vectors(values: tl.tuple, program: Program, layouts: tl.tuple, tile: Tile) -> tl.tuple:
+    complete = ()
+    for p in tl.static_range(len(values)):
+        if layouts[p].width > 1 and not layouts[p].is_index:
+            addresses = tile_addresses(program.bases[p], layouts[p], tile)
+            complete += (tl.load(addresses, tile.mask & ~tile.readable, values[p]),)
+        else:
+            complete += (values[p],)
+    return complete
 
 
 @device_function

@@ -7,8 +7,22 @@ it, in a fixed order. A formula with reductions is given its rows' statistics, w
 import triton
 import triton.language as tl
 
-from .arguments import Layout, Peel, Reduction, Share, TileAxis
-from .indexing import Known, Program, Tile, load_fixed, load_tile, locate, offset, store, tile_addresses, tile_at
+from .arguments import Layout, Peel, Ragged, Reduction, Share, TileAxis
+from .indexing import (
+    Known,
+    Program,
+    Tile,
+    load_fixed,
+    load_tile,
+    locate,
+    offset,
+    plain_tile,
+    ragged_tile,
+    shifts,
+    store,
+    tile_addresses,
+    tile_at,
+)
 from .language import device_function, loop_bound
 from .reducing import held_statistics, store_statistics, walked_statistics
 
@@ -22,7 +36,7 @@ def map_kernel(
     rows: TileAxis,
     columns: TileAxis,
     share: Share,
-    limit: tl.tensor,
+    ragged: Ragged,
     peel: Peel,
     reduction: Reduction,
     FORMULA: tl.constexpr,
@@ -32,8 +46,6 @@ def map_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     program = locate(pointers, layouts, programs, columns, peel)
-    fixed = load_fixed(program, layouts, INPUTS)
-
     row_count = rows.size
     if peel is not None:  # the loops take whole vectors, and one small tile takes the rows around them
         row_count = (rows.size - program.head) // peel.width * peel.width
@@ -41,6 +53,8 @@ def map_kernel(
     first_tile = program.chunk * share.tiles + tl.minimum(program.chunk, share.longer) if LOOPS else program.chunk
     own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
     own_tiles = tl.minimum(own_tiles, tl.cdiv(row_count, rows.tile) - first_tile)
+    shift = None if ragged is None else shifts(first_tile * rows.tile, rows, ragged)  # the same in its other tiles
+    fixed = load_fixed(program, layouts, columns, shift, INPUTS)
 
     WALKS: tl.constexpr = reduction.walks
     statistics = ()
@@ -59,17 +73,13 @@ def map_kernel(
             # After a walk the cache holds the last tiles, so this one goes backwards.
             first_row = (first_tile + (own_tiles - 1 - nth if WALKS and LOOPS else nth)) * rows.tile
             tile = tile_at(first_row, row_count, rows, program)
-            if (
-                limit is None
-                or (first_row + rows.tile - 1) * columns.size + program.first_column + columns.tile <= limit
-            ):
-                totals = _map_tile(known, layouts, tile, totals, reduction, FORMULA)
-            else:  # a mask that ends inside a vector forces narrow accesses, so only the last tiles get it
-                totals = _map_tile(known, layouts, _up_to(limit, tile, columns, program), totals, reduction, FORMULA)
+            if ragged is not None:
+                tile = ragged_tile(tile, first_row, program.first_column, rows, columns, ragged)
+            totals = _map_tile(known, layouts, tile, totals, reduction, FORMULA)
 
         for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
             if not layouts[p].has_rows:
-                column_sums = tl.sum(totals[p - INPUTS], 0)
+                column_sums = tl.sum(_unshifted(totals[p - INPUTS], shift, layouts[p]), 0)
                 if peel is not None:
                     column_sums += tl.sum(edge_totals[p - INPUTS], 0)
                 if layouts[p].has_columns:
@@ -102,7 +112,11 @@ def _map_tile(
 
 @device_function
 def _store_rows(base: tl.tensor, layout: Layout, tile: Tile, result: tl.tensor) -> None:
-    if layout.has_columns:
+    if layout.width > 1:
+        store(tile_addresses(base, layout, tile), result, tile.whole)
+        if layout.is_shifted or tile.is_last:
+            store(tile_addresses(base, layout, tile), result, tile.mask & ~tile.whole)
+    elif layout.has_columns:
         store(tile_addresses(base, layout, tile), result, tile.mask)
     elif layout.depth > 1:
         terms = tl.where(tile.mask, result, 0)
@@ -112,6 +126,14 @@ def _store_rows(base: tl.tensor, layout: Layout, tile: Tile, result: tl.tensor) 
     else:
         row_sums = tl.sum(tl.where(tile.mask, result, 0), 1)
         store(base + offset(tile.place, layout.row_strides), row_sums, tile.row_mask)
+
+
+@device_function
+def _unshifted(totals: tl.tensor, shift: tl.tensor, layout: Layout) -> tl.tensor:
+    if layout.is_shifted:
+        column = tl.arange(0, totals.shape[1])[None, :] + shift[:, None].to(tl.int32)
+        totals = tl.gather(totals, column & (totals.shape[1] - 1), 1)
+    return totals
 
 
 @device_function
@@ -131,13 +153,4 @@ def _edge_tile(program: Program, size: tl.tensor, whole: tl.tensor, WIDTH: tl.co
     row = tl.arange(0, 2 * WIDTH) - WIDTH
     row = row + tl.where(row < 0, 0, whole)
     mask = (row >= 0 - program.head) & (row < size - program.head) & (row * 0 == program.chunk)
-    return Tile((row,), mask, mask[:, None])
-
-
-@device_function
-def _up_to(limit: tl.tensor, tile: Tile, columns: TileAxis, program: Program) -> Tile:
-    """The part of a tile that is among the first `limit` elements of rows times columns."""
-    column = program.first_column + tl.arange(0, columns.tile)
-    return Tile(
-        tile.place, tile.row_mask, tile.mask & (tile.place[0][:, None] * columns.size + column[None, :] < limit)
-    )
+    return plain_tile((row,), mask, mask[:, None])

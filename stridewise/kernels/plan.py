@@ -188,7 +188,7 @@ class _Planner:
                 ports[port] = scratch
         space = dataclasses.replace(space, ports=tuple(ports)) if unfinished else space
         self.launches.append(Launch(formula, scalars, space, tiling, geometry(space, tiling, programs), row_passes))
-        self.launches += [_finish(dims, sums, self.multiprocessors) for dims, sums in unfinished.items()]
+        self.launches += [_finish(dims, sums) for dims, sums in unfinished.items()]
 
 
 def _is_summed_statistic(placed: Placed, work: Work) -> bool:
@@ -225,13 +225,13 @@ def _over_parts(work: Work, parts: Sequence[Placed], count: int) -> Work:
     return work.replacing(graph, {term.step: total for term, total in zip(terms, totals, strict=True)}, parts)
 
 
-def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]], multiprocessors: int) -> Launch:
+def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]]) -> Launch:
     """`dims` has the strides of any one scratch tensor and its output."""
     graph, (scratches, outputs) = Graph(), zip(*sums, strict=True)
     identity = graph.finish([[graph.input(place, scratch.dtype)] for place, scratch in enumerate(scratches)])
     each = tuple(Dim(size, tuple(stride for stride in pair for _ in sums)) for size, pair in dims)
     space = Space((*scratches, *outputs), each)
-    tiling = choose_finish(space, multiprocessors)
+    tiling = choose_finish(space)
     return Launch(identity, (), space, tiling, geometry(space, tiling, program_axis(tiling, len(space.ports))))
 
 

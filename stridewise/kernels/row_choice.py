@@ -7,8 +7,8 @@ more for the results. One of several dimensions, such as a group of channels, ma
 from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
-from .space import Axis, Space, length
-from .tiling import WARP, Tiling, ceil_div, next_power_of_2, peeled
+from .space import SMALL, Axis, Space, length
+from .tiling import WARP, Tiling, ceil_div, coarse_side, next_power_of_2, peeled, shifted
 from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
@@ -17,6 +17,7 @@ _LARGEST_TILE = 1 << 15
 _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048
+_SHORT_ROW = 64  # up to which padding is cheaper than a kernel for each power of 2
 _MIN_ROWS = 4  # behind each partial sum
 _SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
 
@@ -52,24 +53,42 @@ def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> I
 
 
 def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
-    kind = "held_summed" if space.summed else "held"
-    rows, columns = summed_by(kept, tuple(space.summed)) or kept, max(4, next_power_of_2(length(space.reduced)))
-    # A row that is spread over several warps costs barriers, so it gets as few as its registers allow.
-    is_spread = not space.summed and (run > 1 or columns > WARP * space.lanes)
-    warps = _warps(space, run * columns // min(run, 2), 1 if is_spread else TABLE[kind].warps)
-    tile = max(run, _area(kind, space) // columns // min(run, 2))
-    tiling = Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
+    kind, size = "held_summed" if space.summed else "held", length(space.reduced)
+    rows = summed_by(kept, tuple(space.summed)) or kept
+
+    def holding(columns: int) -> Tiling:
+        tile, warps = max(run, _area(kind, space) // columns // min(run, 2)), _held_warps(space, run, columns)
+        return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
+
+    tiling = holding(max(4, next_power_of_2(size)) if size > _SHORT_ROW or run > 1 else coarse_side(size))
+    if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling):
+        tiling = _shifted(space) or holding(coarse_side(size))
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
-        tiling = tiling._replace(row_tile=max(run, tile // (4 if space.summed else 2)))
+        tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
     if not space.summed:
         return tiling
-    # One program has all of a multiprocessor's registers. More threads would spend more of them on addresses.
-    tiling = tiling._replace(warps=TABLE[kind].warps)
-    if tiling.row_tile * columns > _capacity(space, tiling, 2):
+    if tiling.row_tile * tiling.column_tile > _capacity(space, tiling, 2):
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // 2))
     # Each program sums over many tiles. There are never more than run at once, or the last would take as long again.
     parts = min(TABLE[kind].waves * multiprocessors // length(tiling.batch), tiling.steps, length(rows) // _MIN_ROWS)
     return tiling._replace(parts=max(1, parts))
+
+
+def _shifted(space: Space) -> Tiling | None:
+    """Not beside a weight, which rows could no longer share. That costs more than narrow accesses do."""
+    varying = [port for port, own in enumerate(space.ports) if space.dims[0].strides[port] and not own.is_index]
+    if space.summed or length(space.dims) <= SMALL or not set(varying) <= set(space.large):
+        return None
+    tiling = shifted("held", space, _area("held", space))
+    return tiling and tiling._replace(warps=_held_warps(space, 1, tiling.column_tile), reduces=(1,))
+
+
+def _held_warps(space: Space, run: int, columns: int) -> int:
+    if space.summed:  # One program has all of a multiprocessor's registers. More threads would spend more on addresses.
+        return TABLE["held_summed"].warps
+    # A row that is spread over several warps costs barriers, so it gets as few as its registers allow.
+    is_spread = run > 1 or columns > WARP * space.lanes
+    return _warps(space, run * columns // min(run, 2), 1 if is_spread else TABLE["held"].warps)
 
 
 def _walked(space: Space, kept: Axis, run: int, reads: int) -> Tiling:

@@ -12,6 +12,7 @@ import torch
 from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
+SMALL = 1 << 15  # elements below which a launch costs more than any layout
 
 
 class Port(NamedTuple):

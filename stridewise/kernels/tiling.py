@@ -7,13 +7,15 @@ span of `rows`, which it walks a tile at a time. Either of rows and columns may 
 import math
 from typing import NamedTuple
 
-from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
+from .space import SMALL, VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
 from .tuning import TABLE
 
 WARP = 32
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
+_MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
+_SHORT = 256  # elements of the innermost dimension
 _TINY = 1024  # elements below which the tile's shape is not worth another compilation
 
 
@@ -30,6 +32,9 @@ class Tiling(NamedTuple):
     limit: int | None = None
     # Where rows lie along memory but start anywhere: the port whose first and last few elements are taken apart.
     peeled: int | None = None
+    # Where columns do so: the port that moves each row back to the start of its first vector.
+    shifted: int | None = None
+    overlap: int = 0  # of neighbouring tiles of columns, which leaves room for that
     # The innermost dimension of the columns, if outputs may keep it and sum over the others; else 1.
     depth: int = 1
     reduces: tuple[int, ...] = ()  # the sides of the tile that a formula's reductions span: 0 for rows, 1 for columns
@@ -44,17 +49,13 @@ class Tiling(NamedTuple):
         return self.parts or self.steps
 
     @property
-    def loops(self) -> bool:
-        return self.steps > self.chunks
-
-    @property
     def shares_rows(self) -> bool:
         """Whether several programs each reduce a part of one row."""
         return self.walks and self.chunks > 1
 
     @property
     def column_tiles(self) -> int:
-        return ceil_div(length(self.columns), self.column_tile)
+        return ceil_div(length(self.columns), self.column_tile - self.overlap)
 
     @property
     def programs(self) -> int:
@@ -64,23 +65,39 @@ class Tiling(NamedTuple):
     def thread_elements(self) -> int:
         return ceil_div(self.row_tile * self.column_tile, self.warps * WARP)
 
+    def loops(self, space: Space) -> bool:
+        """A short launch that sums is not worth compiling a second time, without the loop."""
+        return (
+            self.steps > self.chunks or (bool(space.summed) and length(space.dims) <= _MEDIUM) or self.kind == "finish"
+        )
+
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
         loaded = [p for p, own in enumerate(space.ports) if not (own.is_output or own.is_index)]
         walked = [p for p in loaded if not (is_constant(self.rows, p) or is_constant(self.columns, p))]
         tile_bytes = self.row_tile * self.column_tile * sum(space.ports[p].dtype.itemsize for p in walked)
-        if not self.loops or not tile_bytes:
+        if not self.loops(space) or not tile_bytes:
             return 1
         return min(TABLE[self.kind].stages, 1 + _PREFETCH_BYTES // tile_bytes)
 
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
+        width = self._possible_width(space, port)
+        is_partial = width < min(space.lanes, space.ports[port].aligned_elements)
+        # Each width is another kernel to compile, so tiles of short rows take whole vectors or single elements.
+        is_short = self.rows and (length(space.dims) <= SMALL or space.dims[0].size <= _SHORT)
+        return 1 if self.kind == "finish" or (is_partial and is_short) else width
+
+    def _possible_width(self, space: Space, port: int) -> int:
         own = space.ports[port]
         if self.peeled is not None:
             gaps = [dim.strides[port] - dim.strides[self.peeled] for dim in self.batch]
             lead = space.ports[self.peeled]
             aligned = math.gcd(own.aligned_elements, lead.aligned_elements, own.start - lead.start, *gaps)
             return math.gcd(space.lanes, aligned) if self.rows[0].strides[port] == 1 else 1
+        if self.shifted is not None:
+            is_alike = all(dim.strides[port] == dim.strides[self.shifted] for dim in (*self.rows, *self.columns))
+            return math.gcd(space.lanes, own.aligned_elements) if is_alike and own.start % space.lanes == 0 else 1
         for axis, other, tile in (
             (self.columns, self.rows, self.column_tile),
             (self.rows, self.columns, self.row_tile),
@@ -121,8 +138,7 @@ def next_power_of_2(n: int) -> int:
 
 def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
     """Size the tile for a grouping of dimensions. Each program gets one tile of rows."""
-    tuning = TABLE[kind]
-    area = tuning.warps * WARP * _vectors(kind, space) * space.lanes
+    tuning, area = TABLE[kind], area_of(kind, space)
     if not rows:
         return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
     rows_inner = space.dims[0] == rows[0]
@@ -132,7 +148,8 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
     else:
         inner_tile = _least_padding(inner, min(area, tuning.run_bytes * space.lanes // VECTOR_BYTES), 8 * space.lanes)
         outer_tile = min(next_power_of_2(outer), area // inner_tile)
-        inner_tile = min(next_power_of_2(inner), area // outer_tile)
+        inner_tile = min(inner if inner == space.lanes else coarse_side(inner), area // outer_tile)
+        outer_tile = min(next_power_of_2(outer), area // inner_tile)
     row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
     return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
 
@@ -161,9 +178,32 @@ def peeled(kind: str, space: Space) -> Tiling | None:
     return tiling._replace(row_tile=tile, column_tile=1, warps=warps, peeled=lead)
 
 
+def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
+    """Each row of a tile holds a run of the innermost dimension, and the rest of its first and last vectors."""
+    columns, rows, lead, lanes = space.dims[:1], space.dims[1:], space.large[0], space.lanes
+    if not rows or not is_linear(rows, lead) or columns[0].strides[lead] != 1:
+        return None
+    if not 2 * lanes < columns[0].size <= rows[0].strides[lead]:
+        return None
+    # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
+    keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
+    tile, area = coarse_side(columns[0].size + lanes), area or area_of(kind, space)
+    fewest = lanes if keeps and space.summed else 1
+    tile = tile if space.reduced else min(tile, max(area // fewest, 16 * lanes))
+    tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
+    tiling = tiling._replace(shifted=lead, overlap=lanes)
+    return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
+
+
+def coarse_side(size: int) -> int:
+    """A side of a tile. Each is another kernel to compile, so up to 1,024 they are powers of 4."""
+    side = max(4, next_power_of_2(size))
+    return side * 2 if side < 1024 and side.bit_length() % 2 == 0 else side
+
+
 def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
     """Add a piece of the innermost dimension, which is in none of these groups, to the columns."""
-    (size, strides), area = space.dims[0], tiled("sum_across", space, (), (), columns).column_tile
+    (size, strides), area = space.dims[0], area_of("sum_across", space)
     depth = math.gcd(size, min(max(area // next_power_of_2(length(columns)), 4 * space.lanes), area // 2))
     if depth == 1:
         return None
@@ -171,6 +211,11 @@ def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | N
     batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
     tile = min(area, next_power_of_2(length(columns)))
     return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
+
+
+def area_of(kind: str, space: Space) -> int:
+    """Of a tile, in elements."""
+    return TABLE[kind].warps * WARP * _vectors(kind, space) * space.lanes
 
 
 def _vectors(kind: str, space: Space) -> int:
@@ -185,8 +230,8 @@ def _vectors(kind: str, space: Space) -> int:
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:
-    """The largest tile that pads `size` by at most an eighth."""
-    tile = min(largest, next_power_of_2(size))
+    """The largest of a few tiles that pads `size` by at most an eighth."""
+    tile = largest
     while tile > smallest and ceil_div(size, tile) * tile > 1.125 * size:
-        tile //= 2
+        tile = max(smallest, tile // 4)
     return tile
