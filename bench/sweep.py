@@ -36,10 +36,10 @@ SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
             ("LSTM gates", _F),
             ("LSTM gates", _B),
             ("SwiGLU", _B),
-            ("DyT", _F),
         ],
     ),
-    "repeat": (
+    "repeat": (((4, 8), (2, 4, 8), (512, 2048), (0,)), [("DyT", _F), ("modulate", _F), ("rotary", _F)]),
+    "gather": (
         ((4, 8), (2, 4, 8), (512, 2048), (0,)),
         [("width 1001 (mul)", _F), ("7x7 channel (mul)", _F), ("interleaved slices", _F), ("interleaved slices", _B)],
     ),

@@ -14,15 +14,18 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.kernels import compiler
+from stridewise.kernels import compiler, space
 
 torch.set_num_threads(1)
+# The tilings of large tensors then begin at a size that the interpreter runs in a second.
+RELEASED_SMALL, space._SMALL = space._SMALL, 1 << 15
 
 
 def pytest_addoption(parser):
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
     parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
     parser.addoption("--programs", type=int, default=1, help="multiplies the number of random programs of views")
+    parser.addoption("--every-length", action="store_true", help="count kernels over all lengths, not a sample")
     parser.addoption("--all-architectures", action="store_true", help="compile every model of transformers on the list")
     parser.addoption("--failures-at-once", action="store_true", help="print each failure when it happens")
 
@@ -63,6 +66,14 @@ def kernels():
 def backend(request, kernels):
     with sw.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def released_sizes(monkeypatch):
+    monkeypatch.setattr(space, "_SMALL", RELEASED_SMALL)
+    cache.clear()
+    yield
+    cache.clear()
 
 
 @pytest.fixture

@@ -60,3 +60,22 @@ def test_large_tensors_get_16_byte_accesses_and_nothing_spills(dtype):
     for record in records:
         assert all(kernel["spilled_bytes"] == 0 for kernel in record["kernels"]), record
         assert record["kernels"][0]["accesses"].get("16", 0) >= record["kernels"][0]["vectors"], record
+
+
+def test_a_second_process_finds_every_kernel_in_tritons_cache(tmp_path):
+    code = """
+import torch, stridewise as sw
+from bench.counted import compiled_for_h100
+from stridewise.models.explanation import planned_calls
+series = sw.fuse(lambda x, w: sum(torch.sin(x * n) for n in range(4)) * w)
+for function in {}:
+    (call,) = planned_calls(function, [torch.empty(64, 256), torch.empty(256)], {{}})
+    for launch in (*call.forward.launches, *call.backward.launches):
+        compiled_for_h100(launch)
+"""
+    functions, found = "[series, sw.fuse(lambda x, w: (x * w).softmax(-1))]", []
+    for seed, order in enumerate((functions, f"{functions}[::-1]")):
+        environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": str(seed)}
+        run_python("-c", code.format(order), **environment)
+        found.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.cubin")})
+    assert len(found[0]) >= 4 and found[1] == found[0]

@@ -15,7 +15,7 @@ CASES = {
     "flat, with a partial vector": (lambda x, y: (x.sin() * y, x > y), [(4099,), (4099,)]),
     "summed across": (lambda x, y: (x * y).tanh(), [(300, 128), (128,)]),
     "folded": (lambda x, y: (x * y).tanh(), [(301, 111), (111,)]),
-    "summed along": (lambda x, y: x / y, [(16, 2051), (16, 1)]),
+    "summed along": (lambda x, y: x / y, [(4, 8195), (4, 1)]),
     "transposed": (lambda x, y: x * y.T, [(256, 136), (136, 256)]),
     "held": (lambda x, y: F.layer_norm(x, (256,), y).exp(), [(12, 256), (256,)]),
     "shifted": (lambda x, y: (x * y).softmax(-1), [(170, 197), (170, 197)]),

@@ -13,7 +13,8 @@ from stridewise.models import explanation
 from .helpers import assert_equal, check_against_float64, positive
 
 SIZES = [2, 3, 4, 7, 8, 12, 16, 33, 49, 64, 67, 96, 128, 197, 256, 264, 501, 1000, 1024, 2051]
-FEATURES = ["map", "repeat", "transpose", "sum_across", "sum_along", "ragged", "peeled", "shifted", "deep", "prefetch"]
+MAPS = ["map", "gather", "transpose"]
+FEATURES = [*MAPS, "repeat", "sum_across", "sum_along", "ragged", "peeled", "shifted", "deep", "prefetch"]
 DTYPES = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32, torch.float32, torch.float64]
 
 
@@ -87,7 +88,7 @@ def test_values_and_gradients(monkeypatch, launches, feature, seed):
     assert any(feature in features(launch) for launch in launches)
 
 
-@pytest.mark.parametrize("feature", FEATURES[:3])
+@pytest.mark.parametrize("feature", MAPS)
 def test_in_place_touches_only_its_view(feature, seed):
     target, other = drawn(feature, seed, lambda target, other, *_: sw.mul_(target, other))[:2]
     wanted = target._base.clone()

@@ -10,7 +10,8 @@ from .helpers import DEVICE
 KINDS = {
     "LayerScale (mul)": {"map", "sum_across"},
     "learned scalar (mul)": {"sum_along", "finish"},
-    "width 1001 (mul)": {"repeat"},
+    "width 1001 (mul)": {"gather"},
+    "DyT": {"repeat"},
     "transposed (mul)": {"transpose"},
     "RMSNorm": {"held", "held_summed"},
     "cross-entropy, 50257 classes": {"walked", "run"},

@@ -14,7 +14,7 @@ from .graph import Formula, Graph, Value
 from .primitives import PRIMITIVES
 from .shapes import dense_strides
 
-_LONG_ROW = 512  # from which a statistic is cheaper to store than to reduce again
+_LONG_ROW = 257  # from which a statistic is cheaper to store than to reduce again
 _PASSES_GRADIENTS = ("cast", "add", "where", "detach", "eq")
 
 Softmaxes = dict[int, tuple[str, int]]  # by a result's step: "softmax" or "log_softmax", and the step of its logits

@@ -175,8 +175,9 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
         ):
             multiple = math.gcd(size, space.lanes)
             vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
-            # Coordinates that are found once for many rows are not worth another compilation.
-            vector = 1 if vector < space.lanes and axis is tiling.columns and tiling.rows else vector
+            # Coordinates that are found once for many rows, or in a short launch, are not worth another compilation.
+            is_cheap = (axis is tiling.columns and tiling.rows) or space.is_small()
+            vector = 1 if vector < space.lanes and is_cheap else vector
         return TileAxis(Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile, step)
 
     return Geometry(

@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from .space import SMALL, VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
-from .tiling import WARP, Tiling, ceil_div, deepened, folded, peeled, shifted, tiled
+from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
+from .tiling import STEPS_WORTH_A_LAUNCH, WARP, Tiling, ceil_div, deepened, folded, peeled, shifted, tiled
 from .tuning import TABLE
 
 _PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers
-_STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _MIN_SHARING = 4  # rows that make it worth holding their common operands in registers
 _MIN_STEPS = 4  # of a program that sums, to pay for its own loads and its reduction
 _MIN_ROWS = 8  # behind each partial sum, however few programs that leaves
@@ -23,7 +22,7 @@ _LONG_RUN = 2048  # elements along memory that fill a program
 
 def choose_map(space: Space) -> Tiling:
     dims, count = space.dims, length(space.dims)
-    if count > SMALL and len(dims) > 1:
+    if not space.is_small() and len(dims) > 1:
         for port in space.large:
             across = next((dim for dim in dims[1:] if dim.strides[port] == 1), None)
             if (
@@ -37,7 +36,7 @@ def choose_map(space: Space) -> Tiling:
         if dims[0].size % space.lanes and dims[-1].size >= 64 and all(is_constant(dims[-1:], p) for p in gathered):
             # Finding a small operand's elements one by one is dear, so several rows share the work.
             grouping = ((), dims[-1:], dims[:-1])
-            return folded("repeat", space, *grouping) or tiled("repeat", space, *grouping)
+            return folded("gather", space, *grouping) or tiled("gather", space, *grouping)
         (width, strides), lanes = dims[0], space.lanes
         shared = tuple(port for port in gathered if strides[port] and port not in space.large)
         rows = summed_by(dims, shared)
@@ -62,7 +61,7 @@ def choose_map(space: Space) -> Tiling:
 
 def choose_sum(space: Space, multiprocessors: int) -> Tiling:
     candidates = [_split_rows(space, tiling, multiprocessors) for tiling in _sum_candidates(space)]
-    if length(space.dims) <= SMALL:
+    if space.is_small():
         return min(candidates, key=lambda tiling: _partial_bytes(space, tiling))
     return min(candidates, key=lambda tiling: _cost(space, tiling))
 
@@ -97,20 +96,24 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
     shared = [summed_by(dims, group) for group in groups]
     # Leaving an odd innermost dimension to the second launch lets the first use whole vectors.
     shared += [without(rows, dims[:1]) for rows in shared if dims[0].size % space.lanes]
-    if dims[0].size % space.lanes and length(dims) > SMALL:
+    if dims[0].size % space.lanes and not space.is_small():
         yield from filter(None, [_with_aligned_vectors(space)])
     for rows in filter(None, dict.fromkeys(shared)):
         rest = without(dims, rows)
         kind = "sum_along" if rows[0] is dims[0] else "sum_across"
         others = tuple(port for port in summed if not is_constant(rows, port))
         inside = tuple(itertools.takewhile(lambda dim, first=rows[0]: dim is not first, dims))  # type: ignore[misc]
+        may_fold = bool(inside) and not others and not space.is_small()
+        fold = folded("sum_across", space, without(rest, inside), rows, inside) if may_fold else None
+        if fold and fold.is_any_wide(space):
+            yield fold
+            if inside[0].size % space.lanes == 0:  # it is as wide as those below, and spares their narrower tiles
+                continue
         for columns in dict.fromkeys((summed_by(rest, others), rest, inside or rest)):
             yield tiled(kind, space, without(rest, columns), rows, columns)
         crossing = summed_by(rest, others)
-        if others and crossing and rest[0] is dims[0] and crossing[0] is not dims[0] and length(dims) > SMALL:
+        if others and crossing and rest[0] is dims[0] and crossing[0] is not dims[0] and not space.is_small():
             yield from filter(None, [deepened(space, without(rest[1:], crossing), rows, crossing)])
-        if not others and length(dims) > SMALL and (length(inside) % space.lanes):
-            yield from filter(None, [folded("sum_across", space, without(rest, inside), rows, inside)])
 
 
 def _with_aligned_vectors(space: Space) -> Tiling | None:
@@ -124,7 +127,7 @@ def _with_aligned_vectors(space: Space) -> Tiling | None:
 def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:
     """Give programs spans of rows: enough programs to fill the GPU, and few partial sums."""
     steps, whole = tiling.steps, tiling._replace(parts=1)
-    if steps <= _STEPS_WORTH_A_LAUNCH and (length(space.dims) <= SMALL or whole.programs >= multiprocessors):
+    if steps <= STEPS_WORTH_A_LAUNCH and (space.is_small() or whole.programs >= multiprocessors):
         return whole
     chunk_bytes = max(1, _partial_bytes(space, tiling._replace(parts=2), along_rows=True) // 2)
     budget = max(_PARTIAL_FLOOR, int(_PARTIAL_SHARE * sum(map(space.bytes, space.large))))
@@ -144,11 +147,12 @@ def _cost(space: Space, tiling: Tiling) -> float:
     """Bytes moved, weighted by how badly each tensor is accessed and by idle threads."""
     traffic = 0.0
     for port in space.large:
-        if tiling.access_width(space, port) * space.ports[port].dtype.itemsize == VECTOR_BYTES:
+        share = tiling.access_width(space, port) * space.ports[port].dtype.itemsize / VECTOR_BYTES
+        if share == 1:
             traffic += space.bytes(port) * (1 if tiling.shifted is None else 1.1)  # its stores are partly narrow
         else:
             coalesced = any(axis and axis[0].strides[port] == 1 for axis in (tiling.rows, tiling.columns))
-            traffic += space.bytes(port) * (1.5 if coalesced else 4)
+            traffic += space.bytes(port) * (1.6 - 0.6 * share if coalesced else 4)
     steps = tiling.steps * tiling.column_tiles * length(tiling.batch)
     area = max(tiling.row_tile * tiling.column_tile, tiling.warps * WARP * space.lanes)
     return traffic * math.sqrt(max(1, steps * area / length(space.dims) / 1.5)) + 3 * _partial_bytes(space, tiling)

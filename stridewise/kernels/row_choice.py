@@ -7,8 +7,8 @@ more for the results. One of several dimensions, such as a group of channels, ma
 from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
-from .space import SMALL, Axis, Space, length
-from .tiling import WARP, Tiling, ceil_div, coarse_side, next_power_of_2, peeled, shifted
+from .space import Axis, Space, length
+from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, coarse_side, next_power_of_2, peeled, shifted
 from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
@@ -60,14 +60,14 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
         tile, warps = max(run, _area(kind, space) // columns // min(run, 2)), _held_warps(space, run, columns)
         return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
 
-    tiling = holding(max(4, next_power_of_2(size)) if size > _SHORT_ROW or run > 1 else coarse_side(size))
+    tiling = holding(max(4, next_power_of_2(size)) if size > _SHORT_ROW or run > 1 else coarse_side(space, size))
     if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling):
-        tiling = _shifted(space) or holding(coarse_side(size))
+        tiling = _shifted(space) or holding(coarse_side(space, size))
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
     if not space.summed:
         return tiling
-    if tiling.row_tile * tiling.column_tile > _capacity(space, tiling, 2):
+    if tiling.row_tile * tiling.column_tile > _capacity(space, tiling, 2) or tiling.tile_bytes(space) > PREFETCH_BYTES:
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // 2))
     # Each program sums over many tiles. There are never more than run at once, or the last would take as long again.
     parts = min(TABLE[kind].waves * multiprocessors // length(tiling.batch), tiling.steps, length(rows) // _MIN_ROWS)
@@ -77,7 +77,9 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
 def _shifted(space: Space) -> Tiling | None:
     """Not beside a weight, which rows could no longer share. That costs more than narrow accesses do."""
     varying = [port for port, own in enumerate(space.ports) if space.dims[0].strides[port] and not own.is_index]
-    if space.summed or length(space.dims) <= SMALL or not set(varying) <= set(space.large):
+    if space.summed or space.is_small() or not set(varying) <= set(space.large):
+        return None
+    if length(space.reduced) >= _MIN_PEELED:  # the masks of so long a row would spill
         return None
     tiling = shifted("held", space, _area("held", space))
     return tiling and tiling._replace(warps=_held_warps(space, 1, tiling.column_tile), reduces=(1,))

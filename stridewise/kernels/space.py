@@ -12,7 +12,7 @@ import torch
 from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
-SMALL = 1 << 15  # elements below which a launch costs more than any layout
+_SMALL = 1 << 18  # elements, which are less than a tile for each multiprocessor
 
 
 class Port(NamedTuple):
@@ -90,6 +90,10 @@ class Space:
             found = merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in run])
             dims, row = dims + found, row + found * in_row
         return cls(tuple(ports), dims, steps, row)
+
+    def is_small(self, padding: float = 1) -> bool:
+        """Whether the launch costs more than any layout, even with this many times the elements."""
+        return length(self.dims) * padding <= _SMALL
 
     @cached_property
     def large(self) -> list[int]:

@@ -7,16 +7,18 @@ span of `rows`, which it walks a tile at a time. Either of rows and columns may 
 import math
 from typing import NamedTuple
 
-from .space import SMALL, VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
+from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
 from .tuning import TABLE
 
 WARP = 32
+STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
-_PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
+_MIN_FOLDED_ROWS = 32  # which fill a tile's other side
+PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
 _MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
 _SHORT = 256  # elements of the innermost dimension
-_TINY = 1024  # elements below which the tile's shape is not worth another compilation
+_COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
 
 
 class Tiling(NamedTuple):
@@ -73,20 +75,28 @@ class Tiling(NamedTuple):
 
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
+        if not self.loops(space) or not self.tile_bytes(space):
+            return 1
+        return min(TABLE[self.kind].stages, 1 + PREFETCH_BYTES // self.tile_bytes(space))
+
+    def tile_bytes(self, space: Space) -> int:
+        """Of the inputs that fill a tile."""
         loaded = [p for p, own in enumerate(space.ports) if not (own.is_output or own.is_index)]
         walked = [p for p in loaded if not (is_constant(self.rows, p) or is_constant(self.columns, p))]
-        tile_bytes = self.row_tile * self.column_tile * sum(space.ports[p].dtype.itemsize for p in walked)
-        if not self.loops(space) or not tile_bytes:
-            return 1
-        return min(TABLE[self.kind].stages, 1 + _PREFETCH_BYTES // tile_bytes)
+        return self.row_tile * self.column_tile * sum(space.ports[p].dtype.itemsize for p in walked)
 
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
+        # Each width is another kernel to compile, so a width is given up where it would gain little.
+        is_small, is_short = space.is_small(), bool(self.rows) and space.dims[0].size <= _SHORT
+        if self.kind == "finish" or (is_small and is_short) or not (port in space.large or self.is_any_wide(space)):
+            return 1
         width = self._possible_width(space, port)
         is_partial = width < min(space.lanes, space.ports[port].aligned_elements)
-        # Each width is another kernel to compile, so tiles of short rows take whole vectors or single elements.
-        is_short = self.rows and (length(space.dims) <= SMALL or space.dims[0].size <= _SHORT)
-        return 1 if self.kind == "finish" or (is_partial and is_short) else width
+        return 1 if is_partial and (is_small or is_short) else width
+
+    def is_any_wide(self, space: Space) -> bool:
+        return any(self.access_width(space, port) > 1 for port in space.large)
 
     def _possible_width(self, space: Space, port: int) -> int:
         own = space.ports[port]
@@ -143,22 +153,26 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
         return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
     rows_inner = space.dims[0] == rows[0]
     inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
-    if length(space.dims) <= _TINY:
-        inner_tile = outer_tile = 32
-    else:
-        inner_tile = _least_padding(inner, min(area, tuning.run_bytes * space.lanes // VECTOR_BYTES), 8 * space.lanes)
+    inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2  # which small tensors share, unless it adds a launch
+    adds_launch = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
+    if adds_launch or not space.is_small(_padding(inner, inner_tile) * _padding(outer, outer_tile)):
+        inner_tile = _least_padding(inner, _run(kind, space), 8 * space.lanes)
         outer_tile = min(next_power_of_2(outer), area // inner_tile)
-        inner_tile = min(inner if inner == space.lanes else coarse_side(inner), area // outer_tile)
+        inner_tile = min(inner if kind == "map" else coarse_side(space, inner), area // outer_tile)
         outer_tile = min(next_power_of_2(outer), area // inner_tile)
     row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
     return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
 
 
 def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
-    """Join several rows into one whose length is a whole number of vectors."""
+    """Join several rows into one that is a whole number of vectors and, if there are enough, fills whole tiles."""
     (size, strides), *outer = rows
     unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
-    factor = unit // math.gcd(length(columns), unit)
+    factor = unit // math.gcd(length(columns), unit) if length(columns) % space.lanes else 1
+    while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * _MIN_FOLDED_ROWS:
+        if size % (2 * factor) == factor:  # a last row that is cut short costs registers
+            break
+        factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
         return None
     fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
@@ -187,7 +201,7 @@ def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
         return None
     # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
     keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
-    tile, area = coarse_side(columns[0].size + lanes), area or area_of(kind, space)
+    tile, area = coarse_side(space, columns[0].size + lanes), area or area_of(kind, space)
     fewest = lanes if keeps and space.summed else 1
     tile = tile if space.reduced else min(tile, max(area // fewest, 16 * lanes))
     tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
@@ -195,9 +209,9 @@ def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
     return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
 
 
-def coarse_side(size: int) -> int:
+def coarse_side(space: Space, size: int) -> int:
     """A side of a tile. Each is another kernel to compile, so up to 1,024 they are powers of 4."""
-    side = max(4, next_power_of_2(size))
+    side = max(_COMMON_SIDE if space.is_small(_COMMON_SIDE / size) else 4, next_power_of_2(size))
     return side * 2 if side < 1024 and side.bit_length() % 2 == 0 else side
 
 
@@ -230,8 +244,21 @@ def _vectors(kind: str, space: Space) -> int:
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:
-    """The largest of a few tiles that pads `size` by at most an eighth."""
+    """The largest of a few tiles that `size` fills."""
     tile = largest
-    while tile > smallest and ceil_div(size, tile) * tile > 1.125 * size:
-        tile = max(smallest, tile // 4)
+    while tile >= 4 * smallest and not _fills(size, tile):
+        tile //= 4
     return tile
+
+
+def _fills(size: int, tile: int) -> bool:
+    return _padding(size, tile) <= 1.125
+
+
+def _padding(size: int, tile: int) -> float:
+    return ceil_div(size, tile) * tile / size
+
+
+def _run(kind: str, space: Space) -> int:
+    """The longest side of a tile along memory."""
+    return min(area_of(kind, space), TABLE[kind].run_bytes * space.lanes // VECTOR_BYTES)
