@@ -1,4 +1,4 @@
-"""Seeded random layouts above 32,768 elements, where the special tilings begin. `--layouts N` runs N of each."""
+"""Seeded random layouts above 32,768 elements, where tests begin the special tilings. `--layouts N` runs N of each."""
 
 import math
 import random

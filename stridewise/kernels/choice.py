@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 
 from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
-from .tiling import STEPS_WORTH_A_LAUNCH, WARP, Tiling, ceil_div, deepened, folded, peeled, shifted, tiled
+from .tile_sizes import STEPS_WORTH_A_LAUNCH, deepened, folded, peeled, shifted, tiled
+from .tiling import WARP, Tiling, ceil_div
 from .tuning import TABLE
 
 _PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
 from .space import Axis, Space, length
-from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, coarse_side, next_power_of_2, peeled, shifted
+from .tile_sizes import coarse_side, peeled, shifted
+from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics

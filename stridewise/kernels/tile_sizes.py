@@ -1,0 +1,132 @@
+"""Size the tile for a grouping of dimensions, and keep its accesses wide where rows are not aligned."""
+
+import math
+
+from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
+from .tiling import WARP, Tiling, ceil_div, next_power_of_2
+from .tuning import TABLE
+
+STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
+_LONG = 60  # steps of a formula that keep a thread busy with one vector
+_MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
+_MIN_FOLDED_ROWS = 32  # which fill a tile's other side
+_COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
+
+
+def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
+    """Each program gets one tile of rows."""
+    tuning, area = TABLE[kind], _area(kind, space)
+    if not rows:
+        return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
+    rows_inner = space.dims[0] == rows[0]
+    inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
+    inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2  # which small tensors share, unless it adds a launch
+    adds_launch = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
+    if adds_launch or not space.is_small(_padding(inner, inner_tile) * _padding(outer, outer_tile)):
+        inner_tile = _least_padding(inner, _run(kind, space), 8 * space.lanes)
+        outer_tile = min(next_power_of_2(outer), area // inner_tile)
+        inner_tile = min(inner if kind == "map" else coarse_side(space, inner), area // outer_tile)
+        outer_tile = min(next_power_of_2(outer), area // inner_tile)
+    row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
+    return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
+
+
+def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
+    """Join several rows into one that is a whole number of vectors and, if there are enough, fills whole tiles."""
+    (size, strides), *outer = rows
+    unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
+    factor = unit // math.gcd(length(columns), unit) if length(columns) % space.lanes else 1
+    fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
+    while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
+        if size % (2 * factor) == factor:  # a last row that is cut short costs registers
+            break
+        factor *= 2
+    if factor == 1 or size < factor or (size % factor and outer):
+        return None
+    fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
+    limit = size * length(columns) if size % factor else None
+    return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
+
+
+def peeled(kind: str, space: Space) -> Tiling | None:
+    """Each program walks one run of the innermost dimension, from its first aligned element."""
+    rows, batch = space.dims[:1], space.dims[1:]
+    lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
+    if rows[0].strides[lead] != 1 or rows[0].size < WARP * space.lanes // 2:
+        return None
+    tiling = tiled(kind, space, batch, rows, ())
+    tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
+    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * _vectors(kind, space))))
+    return tiling._replace(row_tile=tile, column_tile=1, warps=warps, peeled=lead)
+
+
+def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
+    """Each row of a tile holds a run of the innermost dimension, and the rest of its first and last vectors."""
+    columns, rows, lead, lanes = space.dims[:1], space.dims[1:], space.large[0], space.lanes
+    if not rows or not is_linear(rows, lead) or columns[0].strides[lead] != 1:
+        return None
+    if not 2 * lanes < columns[0].size <= rows[0].strides[lead]:
+        return None
+    # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
+    keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
+    tile, area = coarse_side(space, columns[0].size + lanes), area or _area(kind, space)
+    fewest = lanes if keeps and space.summed else 1
+    tile = tile if space.reduced else min(tile, max(area // fewest, 16 * lanes))
+    tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
+    tiling = tiling._replace(shifted=lead, overlap=lanes)
+    return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
+
+
+def coarse_side(space: Space, size: int) -> int:
+    """A side of a tile. Each is another kernel to compile, so up to 1,024 they are powers of 4."""
+    side = max(_COMMON_SIDE if space.is_small(_COMMON_SIDE / size) else 4, next_power_of_2(size))
+    return side * 2 if side < 1024 and side.bit_length() % 2 == 0 else side
+
+
+def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
+    """Add a piece of the innermost dimension, which is in none of these groups, to the columns."""
+    (size, strides), area = space.dims[0], _area("sum_across", space)
+    depth = math.gcd(size, min(max(area // next_power_of_2(length(columns)), 4 * space.lanes), area // 2))
+    if depth == 1:
+        return None
+    columns = (Dim(depth, strides), *columns)
+    batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
+    tile = min(area, next_power_of_2(length(columns)))
+    return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
+
+
+def _area(kind: str, space: Space) -> int:
+    """Of a tile, in elements."""
+    return TABLE[kind].warps * WARP * _vectors(kind, space) * space.lanes
+
+
+def _vectors(kind: str, space: Space) -> int:
+    """Vectors of each large tensor that a thread takes at once."""
+    if space.steps > _LONG:
+        return 1
+    # Many tensors already keep many loads in flight, and need the registers.
+    shares = ceil_div(len(space.large) + len(space.summed), 4)
+    if space.summed:  # its totals are as large as the tile, so take only what keeps memory busy
+        shares = max(shares, sum(not space.ports[port].is_output for port in space.large))
+    return max(1, TABLE[kind].vectors // shares)
+
+
+def _least_padding(size: int, largest: int, smallest: int) -> int:
+    """The largest of a few tiles that `size` fills."""
+    tile = largest
+    while tile >= 4 * smallest and not _fills(size, tile):
+        tile //= 4
+    return tile
+
+
+def _fills(size: int, tile: int) -> bool:
+    return _padding(size, tile) <= 1.125
+
+
+def _padding(size: int, tile: int) -> float:
+    return ceil_div(size, tile) * tile / size
+
+
+def _run(kind: str, space: Space) -> int:
+    """The longest side of a tile along memory."""
+    return min(_area(kind, space), TABLE[kind].run_bytes * space.lanes // VECTOR_BYTES)
