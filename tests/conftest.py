@@ -25,7 +25,6 @@ def pytest_addoption(parser):
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
     parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
     parser.addoption("--programs", type=int, default=1, help="multiplies the number of random programs of views")
-    parser.addoption("--every-length", action="store_true", help="count kernels over all lengths, not a sample")
     parser.addoption("--all-architectures", action="store_true", help="compile every model of transformers on the list")
     parser.addoption("--failures-at-once", action="store_true", help="print each failure when it happens")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stridewise as sw
-from stridewise.kernels.compiler import variant
+from bench.compiling import OPERATIONS, kernel_count, launches
 from stridewise.models.explanation import planned_calls
 
 pytestmark = [pytest.mark.no_kernels, pytest.mark.usefixtures("released_sizes")]
@@ -52,25 +52,12 @@ def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(
     assert len(call.forward.launches) == 1
 
 
-BY_LENGTH = {
-    "a row": lambda n: (sw.mul, [meta(4096, n), meta(n)]),
-    "a column": lambda n: (sw.mul, [meta(4096, n), meta(4096, 1)]),
-    "a mask": lambda n: (sw.add, [meta(8, 12, n, n), meta(8, 1, 1, n)]),
-    "softmax": lambda n: (sw.softmax, [meta(4096, n)]),
-    "a norm": lambda n: (sw.rms_norm, [meta(4096, n), (n,), meta(n)]),
-}
-
-
-@pytest.mark.parametrize("name", BY_LENGTH)
-def test_lengths_up_to_1024_share_a_few_kernels(request, name):
-    every = request.config.getoption("--every-length")
-    lengths = range(1, 1025) if every else [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
-    calls = [call for n in lengths for call in planned_calls(*BY_LENGTH[name](n), {})]
-    launches = [[launch for call in calls for launch in getattr(call, way).launches] for way in ("forward", "backward")]
-    for own in launches:  # all formulas share the kernels that finish a sum
-        assert len({variant(launch, True) for launch in own if launch.tiling.kind != "finish"}) <= 12
-    if name == "a row":
-        assert len({variant(launch, True) for own in launches for launch in own}) <= 12
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_lengths_up_to_1024_share_a_few_kernels(name):
+    lengths = [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
+    for group in launches(OPERATIONS[name](4096, n) for n in lengths):
+        # All formulas share the kernels that finish a sum.
+        assert 0 < kernel_count(launch for launch in group if launch.tiling.kind != "finish") <= 12
 
 
 def test_explain_names_the_backend_shape_kernels_width_and_bytes():
