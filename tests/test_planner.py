@@ -60,6 +60,25 @@ def test_lengths_up_to_1024_share_a_few_kernels(name):
         assert 0 < kernel_count(launch for launch in group if launch.tiling.kind != "finish") <= 12
 
 
+@pytest.mark.parametrize("width", [64, 128, 256, 1024])
+def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
+    masked = sw.fuse(lambda x, hidden: x.masked_fill(hidden, -1e4).float().softmax(-1))
+    for (launch,) in launches([(masked, [meta(8192, width), meta(8192, width, dtype=torch.bool)])]):
+        assert launch.tiling.column_tile == width and launch.tiling.shifted is None
+
+
+@pytest.mark.parametrize("width", [65, 197, 255, 257, 577, 1023])
+def test_odd_rows_of_a_softmax_are_wide_and_fill_about_half_of_their_tile(width):
+    for (launch,) in launches([(sw.softmax, [meta(8192, width)])]):
+        assert launch.access_bytes == 16 and launch.tiling.column_tile < 2 * (width + 8)
+
+
+@pytest.mark.parametrize("width", [2, 3, 5, 8, 12, 32, 64, 200, 768, 4096])
+def test_partial_sums_are_finished_in_a_few_steps(width):
+    _, (_, finish) = launches([(sw.mul, [meta((1 << 25) // width // 64 * 64, width), meta(width)])])
+    assert finish.tiling.steps <= 12
+
+
 def test_explain_names_the_backend_shape_kernels_width_and_bytes():
     with sw.backend("auto"):
         explanation = sw.explain(

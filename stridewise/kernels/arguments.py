@@ -135,7 +135,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     peel = None if tiling.peeled is None else Peel(tiling.peeled, widths[tiling.peeled], tuple(widths))
     if peel:  # then only the kernel's own arithmetic makes a start aligned
         widths = [1] * len(widths)
-    shifts, ragged = tiling.shifted is not None, None
+    ragged = None
     if tiling.shifted is not None:
         stride = Runtime(index, tiling.rows[0].strides[tiling.shifted] % space.lanes)
         ragged = Ragged(space.lanes, True, stride, 0)
@@ -143,11 +143,12 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
         ragged = Ragged(
             space.lanes, False, 0, Runtime(index, length(tiling.rows) * length(tiling.columns) - tiling.limit)
         )
+    is_shifted = ragged is not None and ragged.is_shifted
 
     def layout(port: int) -> Layout:
         start, width = space.ports[port].start, widths[port]
         kept = tiling.kept_columns(port) if space.ports[port].is_output else None
-        row_strides = _strides(tiling.rows, port, index, 1 if shifts else width)
+        row_strides = _strides(tiling.rows, port, index, 1 if is_shifted else width)
         column_strides = () if kept else _strides(tiling.columns, port, index, width)
         return Layout(
             start=Runtime(index, start, width) if start else 0,
@@ -160,7 +161,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             depth_stride=_stride(kept[0].strides[port], True, index, width) if kept else 0,
             is_index=space.ports[port].is_index,
             width=width if ragged and row_strides and column_strides else 1,
-            is_shifted=shifts and bool(column_strides),
+            is_shifted=is_shifted and bool(column_strides),
             counts=width
             if space.ports[port].is_index and tiling.columns[:1] and tiling.columns[0].strides[port] == 1
             else 1,
@@ -170,7 +171,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
         size, multiple, vector = length(axis), 1, 1
         if (
             axis
-            and not shifts
+            and not is_shifted
             and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True))
         ):
             multiple = math.gcd(size, space.lanes)

@@ -73,7 +73,7 @@ def choose_finish(space: Space) -> Tiling:
     columns, tuning = without(space.dims, rows), TABLE["finish"]
     area, run = tuning.warps * WARP * tuning.vectors * space.lanes, tuning.run_bytes // space.itemsize
     # Narrow tiles give enough programs.
-    width = area // _FEW_PARTS if length(rows) <= 2 * _FEW_PARTS else run if length(columns) >= run // 4 else 1
+    width = area // _FEW_PARTS if length(rows) <= 2 * _FEW_PARTS else run if length(rows) <= 4 * length(columns) else 1
     return Tiling("finish", (), rows, columns, area // width, width, tuning.warps, parts=1)
 
 

@@ -7,7 +7,7 @@ more for the results. One of several dimensions, such as a group of channels, ma
 from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
-from .space import Axis, Space, length
+from .space import VECTOR_BYTES, Axis, Space, length
 from .tile_sizes import coarse_side, peeled, shifted
 from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
@@ -18,6 +18,7 @@ _LARGEST_TILE = 1 << 15
 _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048
+_MAX_SHIFTED = 2040  # above which a row's masks take too many registers
 _SHORT_ROW = 64  # up to which padding is cheaper than a kernel for each power of 2
 _MIN_ROWS = 4  # behind each partial sum
 _SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
@@ -62,7 +63,7 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
         return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
 
     tiling = holding(max(4, next_power_of_2(size)) if size > _SHORT_ROW or run > 1 else coarse_side(space, size))
-    if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling):
+    if run == 1 and len(space.reduced) == 1 and not _is_aligned(space, tiling):
         tiling = _shifted(space) or holding(coarse_side(space, size))
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
@@ -78,9 +79,7 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
 def _shifted(space: Space) -> Tiling | None:
     """Not beside a weight, which rows could no longer share. That costs more than narrow accesses do."""
     varying = [port for port, own in enumerate(space.ports) if space.dims[0].strides[port] and not own.is_index]
-    if space.summed or space.is_small() or not set(varying) <= set(space.large):
-        return None
-    if length(space.reduced) >= _MIN_PEELED:  # the masks of so long a row would spill
+    if space.summed or space.is_small() or length(space.reduced) > _MAX_SHIFTED or set(varying) - set(space.large):
         return None
     tiling = shifted("held", space, _area("held", space))
     return tiling and tiling._replace(warps=_held_warps(space, 1, tiling.column_tile), reduces=(1,))
@@ -154,3 +153,11 @@ def _warps(space: Space, area: int, fewest: int) -> int:
 
 def _is_wide(space: Space, tiling: Tiling) -> bool:
     return all(tiling.access_width(space, port) == space.lanes for port in space.large)
+
+
+def _is_aligned(space: Space, tiling: Tiling) -> bool:
+    """As `_is_wide`, but a wider dtype may take several full accesses for a vector of the narrowest."""
+    return all(
+        tiling.access_width(space, port) >= min(space.lanes, VECTOR_BYTES // space.ports[port].dtype.itemsize)
+        for port in space.large
+    )

@@ -20,15 +20,22 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
         return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
     rows_inner = space.dims[0] == rows[0]
     inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
-    inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2  # which small tensors share, unless it adds a launch
-    adds_launch = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
-    if adds_launch or not space.is_small(_padding(inner, inner_tile) * _padding(outer, outer_tile)):
-        inner_tile = _least_padding(inner, _run(kind, space), 8 * space.lanes)
-        outer_tile = min(next_power_of_2(outer), area // inner_tile)
-        inner_tile = min(inner if kind == "map" else coarse_side(space, inner), area // outer_tile)
-        outer_tile = min(next_power_of_2(outer), area // inner_tile)
+    # Small tensors share one tile, except for a sum along memory that would then need a second launch.
+    inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2
+    is_long_sum = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
+    if is_long_sum or not space.is_small(_padding(inner, inner_tile) * _padding(outer, outer_tile)):
+        inner_tile, outer_tile = _fitted(kind, space, inner, outer)
     row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
     return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
+
+
+def _fitted(kind: str, space: Space, inner: int, outer: int) -> tuple[int, int]:
+    """A tile's sides, along memory and across it. What a short side leaves of the area goes to the other."""
+    area = _area(kind, space)
+    across = min(next_power_of_2(outer), area // _least_padding(inner, _run(kind, space), 8 * space.lanes))
+    is_one_vector = kind == "map"
+    along = min(inner if is_one_vector else coarse_side(space, inner), area // across)
+    return along, min(next_power_of_2(outer), area // along)
 
 
 def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
@@ -39,6 +46,8 @@ def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> T
     fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
     while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
         if size % (2 * factor) == factor:  # a last row that is cut short costs registers
+            break
+        if space.summed and length(columns) < space.lanes:  # too few programs would finish the partial sums
             break
         factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
@@ -69,18 +78,21 @@ def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
         return None
     # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
     keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
-    tile, area = coarse_side(space, columns[0].size + lanes), area or _area(kind, space)
+    reach, area = columns[0].size + lanes, area or _area(kind, space)
     fewest = lanes if keeps and space.summed else 1
-    tile = tile if space.reduced else min(tile, max(area // fewest, 16 * lanes))
+    if space.reduced:
+        tile = max(_COMMON_SIDE, next_power_of_2(reach))
+    else:  # a row may span several tiles, which overlap by at most a sixteenth
+        tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
     tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
     tiling = tiling._replace(shifted=lead, overlap=lanes)
     return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
 
 
 def coarse_side(space: Space, size: int) -> int:
-    """A side of a tile. Each is another kernel to compile, so up to 1,024 they are powers of 4."""
+    """A side of a tile. Each is another kernel to compile, so up to 256 they are powers of 4."""
     side = max(_COMMON_SIDE if space.is_small(_COMMON_SIDE / size) else 4, next_power_of_2(size))
-    return side * 2 if side < 1024 and side.bit_length() % 2 == 0 else side
+    return side * 2 if side < 256 and side.bit_length() % 2 == 0 else side
 
 
 def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:

@@ -13,7 +13,7 @@ from .tuning import TABLE
 WARP = 32
 PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
 _MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
-_SHORT = 256  # elements of the innermost dimension
+_SHORT, _SHORT_REDUCED = 256, 512  # elements of the innermost dimension
 
 
 class Tiling(NamedTuple):
@@ -82,7 +82,8 @@ class Tiling(NamedTuple):
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
         # Each width is another kernel to compile, so a width is given up where it would gain little.
-        is_small, is_short = space.is_small(), bool(self.rows) and space.dims[0].size <= _SHORT
+        is_small = space.is_small()
+        is_short = bool(self.rows) and space.dims[0].size <= (_SHORT_REDUCED if space.reduced else _SHORT)
         if self.kind == "finish" or (is_small and is_short) or not (port in space.large or self.is_any_wide(space)):
             return 1
         width = self._possible_width(space, port)
