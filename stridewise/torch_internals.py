@@ -36,6 +36,8 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # False inside a custom `Function`'s forward, where `no_grad` leaves it alone.
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 # As they appear in Dynamo's graphs.
+_VIEW_ATTRIBUTES = {"T": "numpy_T", "mT": "mT", "H": "matrix_H", "mH": "mH"}
+traced_attributes = {getattr(torch.ops.aten, op): name for name, op in _VIEW_ATTRIBUTES.items()}  # from torch 2.14
 traced_pad = torch._C._nn.pad
 traced_grad_mode = torch._C._set_grad_enabled
 traced_without_effect = (torch._C._log_api_usage_once, torch._C._are_functorch_transforms_active)
@@ -243,7 +245,8 @@ def as_fake(values: Any, mode: Any = None) -> Any:
     def twin(x: Tensor) -> Tensor:
         return mode.from_tensor(x) if type(x) in ORDINARY_TYPES and not x.is_meta else x
 
-    return tree_map_only(Tensor, twin, values)
+    with without_torch_functions():  # making a twin may read the tensor, which a mode must not replace
+        return tree_map_only(Tensor, twin, values)
 
 
 def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:

@@ -24,6 +24,9 @@ _MAX_PIECES = 8
 
 
 def prepare(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in internals.traced_attributes and node.args:
+            _retarget(node, getattr, node.args[0], internals.traced_attributes[node.target])
     _leave_reshaped(graph)
     for node in graph.nodes:
         _fix_metadata(node)
