@@ -1,6 +1,7 @@
 """How `explain` learns what each call would do, while it runs a function on fake tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ class Observation(NamedTuple):
 
 
 observer: ContextVar[Callable[[Observation], None] | None] = ContextVar("stridewise_observer", default=None)
+# Its function mode. A compiled graph enters it again, since newer versions of Dynamo run graphs without modes.
+observers_mode: ContextVar[AbstractContextManager[Any]] = ContextVar("stridewise_observers_mode")
 
 
 def backend_or_onlooker(name: str) -> str | Onlooker:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .. import torch_internals as internals
-from ..fusion.observer import Observation, observer
+from ..fusion.observer import Observation, observer, observers_mode
 from ..fusion.operands import tensors_in
 from .nodes import example, is_pick, name_of, source_line
 from .partition import fuse_regions
@@ -27,14 +27,17 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings
     as_traced, fused = module.forward, _fused(module, regions, left).forward
     devices = {region.device for region in regions}
 
+    def chosen() -> Callable[..., Any]:
+        return as_traced if all(map(reason_to_leave, devices)) else fused
+
     def run(*args: Any) -> Any:
         if observe := observer.get():
             args = internals.as_fake(args)
             for seen in left:
                 observe(seen)
-        elif internals.is_traced():
-            return as_traced(*args)
-        return (as_traced if all(map(reason_to_leave, devices)) else fused)(*args)
+            with observers_mode.get():
+                return chosen()(*args)
+        return (as_traced if internals.is_traced() else chosen())(*args)
 
     return run
 

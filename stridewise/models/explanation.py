@@ -12,7 +12,7 @@ from .. import torch_internals as internals
 from ..autograd.derivatives import gradients
 from ..backends import backend, requested_backend, resolve
 from ..formula.call import Call
-from ..fusion.observer import Observation, observer
+from ..fusion.observer import Observation, observer, observers_mode
 from ..fusion.operands import tensors_in
 from ..kernels.plan import H100_MULTIPROCESSORS, Plan, plan
 from ..kernels.runner import memory_of
@@ -81,12 +81,13 @@ def _all_bytes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 def _faked(observe: Callable[[Observation], None], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
     mode = internals.FakeTensorMode(allow_non_fake_inputs=True)
     arguments = internals.tree_map_only(Tensor, mode.from_tensor, (tuple(args), kwargs))
-    token = observer.set(observe)
+    token, mode_token = observer.set(observe), observers_mode.set(_FakeCaptured(mode))
     try:
-        with mode, _FakeCaptured(mode):
+        with mode, observers_mode.get():
             yield arguments
     finally:
         observer.reset(token)
+        observers_mode.reset(mode_token)
 
 
 class _FakeCaptured(TorchFunctionMode):
