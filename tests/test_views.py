@@ -81,7 +81,29 @@ def test_transformers_rotaries_as_they_are_written(family):
     inputs = [randn(2, heads, 5, 32, grad=True) for heads in (4, 2)] + [randn(2, 5, width), randn(2, 5, width)]
     with sw.backend("eager"):
         check_against_float64(sw.fuse(rotary), lambda *xs: rotary(*xs), inputs, roundings=64)
-        assert str(sw.explain(sw.fuse(rotary), *inputs)).count("kernel map") == 4
+        assert str(sw.explain(sw.fuse(rotary), *inputs)).count("kernel map") == 2
+
+
+@pytest.mark.parametrize(("heads", "calls"), [((8, 2), 1), ((2, 6), 1), ((3, 1), 1), ((6, 4), 2), ((16, 2), 2)])
+@pytest.mark.parametrize(("function", "width"), [(halves, 32), (partial, 8), (interleaved, 32)])
+def test_queries_and_fewer_keys_share_a_launch_that_reads_the_angles_once(launches, function, width, heads, calls):
+    def both(q, k, cos, sin):
+        return function(q, cos, sin), function(k, cos, sin)
+
+    q, k = (randn(2, 5, count, 32).transpose(1, 2).requires_grad_() for count in heads)
+    cos, sin = randn(1, 5, width), randn(1, 5, width)
+    check_against_float64(sw.fuse(both), both, (q, k, cos, sin))
+    assert len(launches) == 2 * calls
+    assert sum(launch.bytes for launch in launches) <= 4 * (q.nbytes + k.nbytes + calls * cos.nbytes)
+    check_against_float64(sw.fuse(both), both, (q, k, cos.requires_grad_(), sin.requires_grad_()))
+    assert torch.autograd.grad(sw.fuse(both)(q, k, cos, sin)[1].sum(), q, allow_unused=True) == (None,)
+
+
+def test_other_results_of_different_shapes_have_backwards_of_their_own():
+    x, y, w = randn(4, 3, grad=True), randn(2, 3, grad=True), randn(3, grad=True)
+    for result in sw.fuse(lambda x, y, w: (x * w, y * w))(x, y, w):
+        result.sum().backward()
+    assert_close(w.grad, x.sum(0) + y.sum(0))
 
 
 def test_a_partial_rotary_passes_the_rest_through(backend):

@@ -4,18 +4,16 @@ import dataclasses
 import functools
 import graphlib
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
 from ..formula.saving import saving_activations
-from ..formula.shapes import Shape
+from .grouping import grouped
 from .schedule import Schedule, Stage, Write
 from .splits import Source, Splits
 from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, take_views
@@ -46,14 +44,10 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
     overwritable = frozenset(tensors[nth] for nth in uses.overwritable)
     lowering = _Lowering(graph, saves_activations, uses._replace(overwritable=overwritable))
     computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
-    groups: dict[tuple[Shape, torch.device], list[Whole]] = {}
-    origins: dict[Whole, str] = {}
-    for nth, root in computed.items():
-        groups.setdefault((root.meta.shape, root.meta.device), []).append(output := root.as_view_of_root(nth))
-        origins[output] = graph.described[root.current.index].origin
-    for nth, (outputs, reduced) in enumerate(_with_their_statistics(graph, groups)):
-        reason = f"{origins[outputs[0]]} gives a result of another shape or device"
-        lowering.add_call(outputs, reason if nth else None, reduced)
+    outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
+    for nth, (alike, reduced) in enumerate(grouped(graph, outputs)):
+        origin = graph.described[computed[alike[0].result or 0].current.index].origin
+        lowering.add_call(alike, f"{origin} gives a result of another shape or device" if nth else None, reduced)
     used, numbers, stages, places = lowering.ordered(
         [lowering.splits.source(x.as_view_of_root(nth)) for x, nth in zip(wanted, tensors, strict=True)]
     )
@@ -65,22 +59,6 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
     return Schedule(
         tuple(graph.tensors), used, numbers, stages, returned, writes, computes, tuple(graph.behind_aliases)
     )
-
-
-def _with_their_statistics(
-    graph: TensorGraph, groups: dict[tuple[Shape, torch.device], list[Whole]]
-) -> list[tuple[list[Whole], Reduced | None]]:
-    """Results with one element for each row join the results that have the shape that was reduced."""
-    joined: dict[tuple[Shape, torch.device], tuple[list[Whole], Reduced | None]] = {}
-    for (shape, device), outputs in sorted(groups.items(), key=lambda group: -math.prod(group[0][0])):
-        reduced = next(filter(None, (graph.last_reduction(y.step) for y in outputs)), None)
-        if reduced and (host := joined.get((reduced.shape, device))) and host[1] in (None, reduced):
-            kept = [size for dim, size in enumerate(reduced.shape) if size > 1 and dim not in reduced.dims]
-            if kept == [size for size in shape if size != 1]:
-                joined[reduced.shape, device] = host[0] + outputs, reduced
-                continue
-        joined[shape, device] = outputs, None
-    return [joined[key] for key in groups if key in joined]
 
 
 class _Lowering:
@@ -100,7 +78,8 @@ class _Lowering:
                 index = outputs[0].step
                 self._add_computed(outputs[0], self.graph.steps[index].detail.by_torch, self.splits.reasons[index])
             else:
-                alike = sum(y.meta.shape == outputs[0].meta.shape for y in outputs) if reduced else len(outputs) // 2
+                alike = sum(y.meta.shape == outputs[0].meta.shape for y in outputs)
+                alike = alike if alike < len(outputs) else alike // 2
                 self.add_call(outputs[:alike], reason)
                 for _, rest in itertools.groupby(outputs[alike:], lambda y: y.meta.shape):
                     self.add_call(list(rest), reason or "one call would hold too many windows")

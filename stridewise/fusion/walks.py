@@ -37,17 +37,18 @@ class Pieces(NamedTuple):
     """A call's shape, and walks that together cover a tensor."""
 
     shape: Shape
-    walks: tuple[Walk, ...]  # its outputs
+    outputs: tuple[tuple[Walk, ...], ...]  # for each
     row: tuple[Walk, ...] = ()  # one row of its reductions
-    statistics: tuple[Walk, ...] = ()  # further outputs, which have one element for each row
 
     @classmethod
-    def of(cls, shape: Shape, reduced: Reduced | None = None) -> "Pieces":
-        axes = range(len(shape))
+    def of(cls, shapes: Sequence[Shape], reduced: Reduced | None) -> "Pieces":
+        """With `reduced`, smaller outputs have one element for each row. Without, larger ones take several pieces."""
         if reduced is None:
-            return cls(shape, (_dense(shape, axes),))
+            return cls(shape := min(shapes), tuple(_stacked(own, shape) for own in shapes))
+        shape, axes = reduced.shape, range(len(reduced.shape))
         kept = [axis for axis in axes if axis not in reduced.dims]
-        return cls(shape, (_dense(shape, axes),), (_dense(shape, reduced.dims),), (_dense(shape, kept),))
+        outputs = tuple((_dense(shape, axes if own == shape else kept),) for own in shapes)
+        return cls(shape, outputs, (_dense(shape, reduced.dims),))
 
     @property
     def reduced(self) -> list[int]:
@@ -61,8 +62,8 @@ class Pieces(NamedTuple):
         """Reduce the axes along which a statistic is repeated, or else a new one. None if those are not its row."""
         repeated = [axis for axis, size in enumerate(self.shape) if size > 1 and not walk.strides[axis]]
         if not repeated:
-            walks = tuple(Walk(offset, (*strides, 0)) for offset, strides in self.walks)
-            return Pieces((*self.shape, length), walks, (_dense((*self.shape, length), [len(self.shape)]),))
+            outputs = tuple(tuple(Walk(offset, (*strides, 0)) for offset, strides in own) for own in self.outputs)
+            return Pieces((*self.shape, length), outputs, (_dense((*self.shape, length), [len(self.shape)]),))
         part = math.prod(self.shape[axis] for axis in repeated)
         if length % part or length // part > _MAX_ROW_PIECES:
             return None
@@ -71,7 +72,8 @@ class Pieces(NamedTuple):
 
     def count_after(self, factor: Factor) -> int:
         outer = self.shape[factor.axis] // factor.inner if factor.unrolled else 1
-        return max(len(walks) * (outer if walks[0].strides[factor.axis] else 1) for walks in self[1:] if walks)
+        covers = filter(None, (*self.outputs, self.row))
+        return max(len(walks) * (outer if walks[0].strides[factor.axis] else 1) for walks in covers)
 
     def factored(self, factor: Factor) -> "Pieces":
         axis, inner = factor.axis, factor.inner
@@ -88,7 +90,17 @@ class Pieces(NamedTuple):
             strides = spliced(walks[0].strides, stride * inner, stride if inner > 1 else 0)
             return tuple(sorted(Walk(walk.offset + step, strides) for walk in walks for step in steps))
 
-        return Pieces(spliced(self.shape, outer, inner), *map(divided, self[1:]))
+        return Pieces(spliced(self.shape, outer, inner), tuple(map(divided, self.outputs)), divided(self.row))
+
+
+def _stacked(own_shape: Shape, shape: Shape) -> tuple[Walk, ...]:
+    """Through a tensor that is some blocks of this shape, joined along one dimension."""
+    whole = _dense(own_shape, range(len(shape)))
+    if own_shape == shape:
+        return (whole,)
+    (axis,) = (axis for axis, size in enumerate(shape) if size != own_shape[axis])
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, whole.strides, strict=True))
+    return tuple(Walk(start * whole.strides[axis], strides) for start in range(0, own_shape[axis], shape[axis]))
 
 
 def _dense(shape: Shape, axes: Sequence[int]) -> Walk:

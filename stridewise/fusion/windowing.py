@@ -47,7 +47,7 @@ class _Reads(NamedTuple):
 def call_of(
     splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None, may_be_saved: tuple[bool, ...]
 ) -> tuple[Call, list[Source]]:
-    """The call that computes outputs of one shape, and its operands. With `reduced`, some may be its statistics."""
+    """The call that computes a group of outputs, and its operands. With `reduced`, some may be its statistics."""
     steps, device = splits.graph.steps, outputs[0].meta.device
     pieces, reads = _fitted(splits, outputs, reduced)
     graph, values, specs = Graph(), {}, []
@@ -70,19 +70,16 @@ def call_of(
         if step.op == "index":
             step = step._replace(detail=(INDEX, indices.setdefault(walk, len(indices))))
         values[index, walk] = _rebuilt(graph, step, [values[argument] for argument in arguments])
-    written = [_walks_of(y, outputs[0], pieces) for y in outputs]
-    formula = graph.finish(
-        [[values[y.step, walk].to(y.meta.dtype) for walk in walks] for y, walks in zip(outputs, written, strict=True)]
-    )
-    results = tuple(_output(y, walks, pieces.shape) for y, walks in zip(outputs, written, strict=True))
+    written = list(zip(outputs, pieces.outputs, strict=True))
+    formula = graph.finish([[values[y.step, walk].to(y.meta.dtype) for walk in walks] for y, walks in written])
+    results = tuple(_output(y, walks, pieces.shape) for y, walks in written)
     dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
     call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices))
     if not dims:
         return call, operands
     exact = {value.index for (index, _), value in values.items() if index in splits.graph.exact}
     are_unrounded = tuple(
-        y.meta.dtype in HALVES and all(_rounds(values[y.step, walk], exact) for walk in walks)
-        for y, walks in zip(outputs, written, strict=True)
+        y.meta.dtype in HALVES and all(_rounds(values[y.step, walk], exact) for walk in walks) for y, walks in written
     )
     are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
     return saving_cheapest(call, are_tensors, are_unrounded, may_be_saved), operands
@@ -92,10 +89,6 @@ def _rounds(half: Value, exact: Container[int]) -> bool:
     """Whether it is the rounding of a value that no fp32 tensor of the function has."""
     op, args, _, _ = half.step
     return op == "cast" and half.graph.steps[args[0]].dtype == torch.float32 and args[0] not in exact
-
-
-def _walks_of(output: Whole, first: Whole, pieces: Pieces) -> tuple[Walk, ...]:
-    return pieces.walks if output.meta.shape == first.meta.shape else pieces.statistics
 
 
 def _output(output: Whole, walks: Sequence[Walk], shape: Shape) -> Spec:
@@ -112,7 +105,7 @@ def _spec(own_shape: Shape, strides: Shape, dtype: torch.dtype, windows: tuple[W
 
 def _fitted(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -> tuple[Pieces, _Reads]:
     """Divide the outputs, and split the graph, until every read can be followed to a stored tensor."""
-    whole = Pieces.of(outputs[0].meta.shape, reduced)
+    whole = Pieces.of([y.meta.shape for y in outputs], reduced)
     pieces, dividing = whole, None  # and the last step that divided them
     while True:
         own = {y.step for y in outputs if y.step in splits.reasons and y == splits.stored(y.step)}
@@ -135,7 +128,7 @@ def _fitted(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -
                 why = "is read in an order that no window follows"
         else:
             ports = sum(len(walks) for index, walks in reads.loaded.items() if splits.graph.varies(index))
-            if ports + len(outputs) * len(pieces.walks) <= _MAX_PORTS or (dividing is None and len(outputs) == 1):
+            if ports + sum(map(len, pieces.outputs)) <= _MAX_PORTS or (dividing is None and len(outputs) == 1):
                 return pieces, reads
             index, too_wide, why = dividing or 0, True, f"would need more than {_MAX_PORTS} windows"
         if too_wide and (len(outputs) > 1 or index in own):
@@ -148,8 +141,8 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
     """From the outputs back. `own` has the split steps that this very call stores."""
     graph, shape, empty, reads = splits.graph, pieces.shape, 0 in pieces.shape, _Reads({}, {})
     walks: dict[int, dict[Walk, None]] = {}
-    for y in outputs:
-        walks.setdefault(y.step, {}).update(dict.fromkeys(_walks_of(y, outputs[0], pieces)))
+    for y, written in zip(outputs, pieces.outputs, strict=True):
+        walks.setdefault(y.step, {}).update(dict.fromkeys(written))
     for index in range(max(walks), -1, -1):
         step, is_loaded = graph.steps[index], splits.is_stored(index) and index not in own
         for walk in walks.get(index, ()):
