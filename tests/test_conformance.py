@@ -26,8 +26,7 @@ OPS = [op for op in op_db if op.name in NAMES]
 FUSED = [
     op
     for op in op_db
-    if op.name.removeprefix("nn.functional.")
-    in COMPUTING - {"empty_like", "fill"}  # ours of the latter has no gradient, not zeros
+    if op.name.removeprefix("nn.functional.") in COMPUTING - {"empty_like"}
     and op not in OPS
     and op.variant_test_name not in ("nuc", "reflect", "replicate", "replicate_negative", "circular")
 ]
@@ -171,7 +170,7 @@ def results_and_gradients(function, args, kwargs, seeds):
     pairs = [(y, seed.to(y.dtype)) for y, seed in zip(results, seeds, strict=True) if y.requires_grad]
     leaves = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
     return results, torch.autograd.grad(
-        [y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True
+        [y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True
     ) if pairs else ()
 
 
@@ -189,6 +188,7 @@ def check_fused(op, sample):
     if op.name.endswith("rms_norm") and kwargs.get("eps") is None:  # whose default depends on the dtype
         kwargs = kwargs | {"eps": torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps}
     exact = results_and_gradients(op, [*map(as_double, args)], {k: as_double(x) for k, x in kwargs.items()}, seeds)
+    assert [gradient is None for gradient in ours[1]] == [gradient is None for gradient in native[1]]
     for got, wanted in zip(ours[0], native[0], strict=True):
         assert (got.dtype, got.shape, got.requires_grad) == (wanted.dtype, wanted.shape, wanted.requires_grad)
         strides = zip(got.shape, got.stride(), wanted.stride(), strict=True)

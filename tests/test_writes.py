@@ -258,3 +258,68 @@ def test_a_copy_is_no_alias(backend, mode):
         x = tensor([[1.0, 2.0]])
         copies = sw.fuse(lambda x: (x.detach().clone(), x[0].clone(), x.mul_(2))[:2])(x)
     assert [y.flatten().tolist() for y in copies] == [[1, 2]] * 2
+
+
+def counting(x, y, state):
+    state["steps"] += 1
+    x.mul_(state["steps"].item())
+    state["scale"].mul_(2)
+    if state["scale"].sum() > 0:  # which needs all of the writes so far
+        state["steps"] += 1
+    y.add_(1)
+    return x + state["error"]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("fails_in_python", [True, False])
+def test_an_error_takes_back_the_writes_that_python_needed(backend, mode, fails_in_python):
+    x, y = positive(3), positive(3) if fails_in_python else positive(1).expand(3)
+    state = {"steps": torch.tensor(4), "scale": positive(2)} | ({} if fails_in_python else {"error": 0})
+    before = copy.deepcopy((x, y, state))
+    for _ in range(2):
+        with mode(), pytest.raises(KeyError if fails_in_python else RuntimeError):
+            sw.fuse(lambda x, y: counting(x, y, state))(x, y)
+        assert_equal((x, y, state), before)
+        assert x._version == state["steps"]._version == state["scale"]._version == 0
+
+
+def test_the_checks_come_first_where_pytorch_runs_the_function(backend):
+    def function(x, w, leaf):
+        x.detach().add_(w)
+        leaf.mul_(2)
+
+    x = torch.zeros(3, device=DEVICE)
+    with pytest.raises(RuntimeError, match="a leaf Variable"):
+        sw.fuse(function)(x, positive(3, grad=True), positive(3, grad=True))
+    assert not x.any()
+
+
+def two_writes(x, y):
+    x.add_(1)
+    return y.mul_(3)
+
+
+def untracked_write(x, y):
+    with torch.no_grad():
+        x.add_(y)
+    return y * 3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [two_writes, untracked_write, lambda x, y: y * x.detach().add_(1), lambda x, y: (x.add_(1), y - y.sum())[1]],
+)
+def test_a_backward_does_not_enter_the_graph_of_another_written_tensor(backend, function):
+    def gradients(function):
+        torch.manual_seed(0)
+        a, b = doubles((3,), (3,))
+        function(a.exp(), b * 1).square().sum().backward()  # the backward of `exp` would raise
+        return a.grad, b.grad
+
+    assert_close(gradients(sw.fuse(function)), gradients(function))
+
+
+@pytest.mark.parametrize("function", [lambda x, y: x.copy_(y * 2) + 1, lambda x, y: y.add_(x.zero_())])
+def test_an_overwritten_tensor_costs_nothing_without_gradients(launches, function):
+    x, y = randn(8), randn(8)
+    assert other_work(lambda: sw.fuse(function)(x, y)) == [] and len(launches) == 1

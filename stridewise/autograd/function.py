@@ -43,15 +43,24 @@ def apply(call: Call, operands: Sequence[Operand], backend: str | Onlooker) -> S
         if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
             return evaluate(call, operands, traced=True)
         if internals.is_transformed():
-            return _Transformable.apply(*operands, _Job(call, backend))  # type: ignore[no-any-return]
+            return _Transformable.apply(*_detaching(call, operands), _Job(call, backend))  # type: ignore[no-any-return]
         runner = runner_for(call, operands, backend)
     return run_differentiably(runner, operands)
 
 
 def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
     if is_grad_enabled() and any_requires_grad(*operands):
+        if runner.call.detached:
+            operands = _detaching(runner.call, operands)
         return _apply_plain(*operands, runner)  # type: ignore[no-any-return]
     return runner.run(operands)
+
+
+def _detaching(call: Call, operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    """Even an input that gets no gradient would have its own graph run, and freed, by our backward."""
+    return tuple(
+        [x.detach() if place in call.detached and isinstance(x, Tensor) else x for place, x in enumerate(operands)]
+    )
 
 
 def write_differentiably(

@@ -82,6 +82,12 @@ class Call:
         outputs = tuple(self.outputs[index] for index in distinct)
         return replace(self, formula=formula, outputs=outputs, saved=(), originals=())
 
+    @cached_property
+    def detached(self) -> frozenset[int]:
+        """The floating inputs to which no output passes a gradient."""
+        floating = frozenset(place for place, spec in enumerate(self.inputs) if spec.dtype.is_floating_point)
+        return floating.difference(*self.formula.histories())
+
     @property
     def statistics_shape(self) -> Shape:
         return statistics_shape(self.shape, self.reduced)

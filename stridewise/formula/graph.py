@@ -25,6 +25,10 @@ class Step(NamedTuple):
     def number(self) -> Number:
         return float(self.detail) if self.dtype.is_floating_point else int(self.detail)
 
+    @property
+    def passes_gradients(self) -> bool:
+        return self.dtype.is_floating_point and self.op != "detach"
+
 
 class Formula(NamedTuple):
     steps: tuple[Step, ...]
@@ -34,6 +38,14 @@ class Formula(NamedTuple):
     def inputs(self) -> list[tuple[int, int]]:
         """The (operand, window) pairs that it reads."""
         return [step.detail for step in self.steps if step.op == "input"]
+
+    def histories(self) -> list[frozenset[int]]:
+        """For each output tensor, the operands to which it passes a gradient."""
+        found: list[frozenset[int]] = []
+        for step in self.steps:
+            own = frozenset(step.detail[:1] if step.op == "input" else ())
+            found.append(own.union(*(found[arg] for arg in step.args)) if step.passes_gradients else frozenset())
+        return [frozenset().union(*(found[index] for index in indices)) for indices in self.results]
 
 
 @dataclass(eq=False, slots=True)

@@ -114,6 +114,12 @@ def fill(input: Traced, value: Any) -> Traced:
     return Traced(input.graph, like(input, None), input.graph.operand(value, shape, numbers.operand, dtype).value)
 
 
+def refilled(input: Traced, value: Any) -> Traced:
+    """`torch.fill`, whose result keeps the input's history."""
+    result = fill(input, value)
+    return Traced(input.graph, result.meta, input.graph.replacing(input.value, result.value))
+
+
 def masked_fill(input: Traced, mask: Traced, value: Any) -> Traced:
     if mask.meta.dtype != torch.bool:
         raise RuntimeError(f"masked_fill only supports boolean masks, but got dtype {mask.meta.dtype}")
@@ -131,15 +137,18 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
     value = graph.operand(src if src.meta.dtype == dtype else cast(src, dtype), shape, numbers.operand, dtype).value
     is_tracked = graph.grad and all(view.is_tracked for view in target.views)
     if graph.grad and not is_tracked:
-        graph.behind_aliases |= graph.differentiable_inputs(value.index)
+        graph.behind_aliases |= graph.history(value.index)
     views = tuple(view._replace(is_tracked=True) for view in target.views)
     if dtype.is_floating_point and not is_tracked:  # autograd goes on seeing the old values
         value = value.widen().apply("detach").apply("attach", root.through(views).widen())
-    new = Traced(graph, Meta(shape, dense_strides(shape) if views else root.meta.strides, dtype, device), value)
+    meta = Meta(shape, dense_strides(shape) if views else root.meta.strides, dtype, device)
+    new = Traced(graph, meta, graph.replacing(root.current, value))
     if any(view.strided for view in views):
         write = functools.partial(_write_through, [view.take for view in target.views if view.is_tracked])
-        written_part = Computed(write, (root.whole(), new.whole()), root.meta, "writes to part of a tensor")
-        value = graph.add(Step("torch", (), dtype, written_part))
+        operands = root.whole(), Traced(graph, meta, value).whole()
+        value = graph.add(Step("torch", (), dtype, Computed(write, operands, root.meta, "writes to part of a tensor")))
+    else:
+        value = new.current
     if root.is_input:
         _note_write(root, Written(target.views, new, is_tracked, all(view.is_counted for view in views)))
     _hold(root, value)

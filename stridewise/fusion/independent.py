@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
+from .early_writes import remembered
 from .operands import tensors_in
 from .refusal import custom_function, refuse, refuse_without_grad
-from .spellings import name_of
+from .spellings import KNOWN, name_of
 from .stand_ins import StandIn
 from .tree import Node, given_values, replay
 
@@ -59,6 +60,8 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
             _run_everything(recording)
             read = [x for x in _still_needed(recording) if not any(_share_storage(x, y) for y in written)]
         versions = list(map(internals.version, read))
+    if func in KNOWN:  # the others are PyTorch's own work, and may write to all of a model
+        recording.early_writes += remembered(written)
     result = func(*args, **kwargs)
     with internals.without_torch_functions():
         if versions != list(map(internals.version, read)):
@@ -119,6 +122,7 @@ def _run_everything(recording: "Recording") -> None:
     node, first = recording.node, recording.root.slots
     held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
     given = given_values(node.path(), recording.inputs)
+    recording.early_writes += remembered(x for slot, x in given.items() if node.pending >> slot & 1)
     values = _make_real(recording, held, node.path(), given)
     recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
 

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..autograd.unread import with_unread
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
 from ..formula.saving import saving_activations
 from .grouping import grouped
+from .histories import Histories
 from .schedule import Schedule, Stage, Write
 from .splits import Source, Splits
 from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, take_views
@@ -36,13 +38,21 @@ class Uses(NamedTuple):
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
 
 
-def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool, uses: Uses) -> Schedule:
+def lower(
+    graph: TensorGraph,
+    results: Sequence[Traced],
+    saves_activations: bool,
+    uses: Uses,
+    constant: frozenset[int] = frozenset(),
+) -> Schedule:
+    """`constant` has the places of inputs that are known to need no gradient."""
     written = [(root, write) for root in dict.fromkeys(graph.written) for write in root.written]
     wanted = [*results, *(write.value for _, write in written)]
     firsts: dict[Traced, int] = {}
     tensors = [nth if nth in uses.private else firsts.setdefault(x.root, nth) for nth, x in enumerate(wanted)]
     overwritable = frozenset(tensors[nth] for nth in uses.overwritable)
-    lowering = _Lowering(graph, saves_activations, uses._replace(overwritable=overwritable))
+    histories = Histories(graph, results, written, constant)
+    lowering = _Lowering(graph, histories, saves_activations, uses._replace(overwritable=overwritable))
     computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
     outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
     for nth, (alike, reduced) in enumerate(grouped(graph, outputs)):
@@ -52,7 +62,7 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
         [lowering.splits.source(x.as_view_of_root(nth)) for x, nth in zip(wanted, tensors, strict=True)]
     )
     writes = tuple(
-        Write(root.given.step.detail[0], tuple(view.take for view in views), source, is_tracked, versions)  # type: ignore[union-attr]
+        Write(root.place, tuple(view.take for view in views), source, is_tracked, versions)
         for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
     )
     returned, computes = places[: len(results)], any(not x.root.is_input for x in results)
@@ -62,32 +72,41 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
 
 
 class _Lowering:
-    def __init__(self, graph: TensorGraph, saves_activations: bool, uses: Uses) -> None:
+    def __init__(self, graph: TensorGraph, histories: Histories, saves_activations: bool, uses: Uses) -> None:
         self.graph, self.splits, self.saves_activations, self.uses = graph, Splits(graph), saves_activations, uses
+        self.histories = histories
         self.tasks: dict[Source, _Task] = {}  # by each of their outputs
 
     def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
         """A task for the outputs, or several if one call cannot hold them."""
+        if not self.histories.may_share_a_node(outputs):
+            return self._add_apart(outputs, reason, "only some results pass a gradient to a tensor that is written")
         may_be_saved = tuple(y.result not in self.uses.overwritable for y in outputs)
         try:
             call, operands = call_of(self.splits, outputs, reduced, may_be_saved)
             if len(outputs) > 1 and outputs[0].result is None and not self._come_first(operands, outputs):
                 raise TooWide
         except TooWide:
-            if len(outputs) == 1:
-                index = outputs[0].step
-                self._add_computed(outputs[0], self.graph.steps[index].detail.by_torch, self.splits.reasons[index])
-            else:
-                alike = sum(y.meta.shape == outputs[0].meta.shape for y in outputs)
-                alike = alike if alike < len(outputs) else alike // 2
-                self.add_call(outputs[:alike], reason)
-                for _, rest in itertools.groupby(outputs[alike:], lambda y: y.meta.shape):
-                    self.add_call(list(rest), reason or "one call would hold too many windows")
-        else:
-            if self.saves_activations and not call.reduced:
-                call = saving_activations(call, may_be_saved)
-            task = _Task(self._sharing(call, outputs), tuple(operands), tuple(outputs), reason)
-            self.tasks |= dict.fromkeys(outputs, task)
+            if len(outputs) > 1:
+                return self._add_apart(outputs, reason, "one call would hold too many windows")
+            index = outputs[0].step
+            return self._add_computed(outputs[0], self.graph.steps[index].detail.by_torch, self.splits.reasons[index])
+        if self.saves_activations and not call.reduced:
+            call = saving_activations(call, may_be_saved)
+        stored = list(outputs)
+        for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
+            if unread:
+                stored[nth] = outputs[nth]._replace(is_bare=True)
+                self.tasks[outputs[nth]] = _Task(with_unread, (stored[nth], *unread), (outputs[nth],))
+        self.tasks |= dict.fromkeys(stored, _Task(self._sharing(call, stored), tuple(operands), tuple(stored), reason))
+
+    def _add_apart(self, outputs: Sequence[Whole], reason: str | None, why: str) -> None:
+        """By shape, or else in halves."""
+        groups = [list(alike) for _, alike in itertools.groupby(outputs, lambda y: y.meta.shape)]
+        first, *rest = groups if len(groups) > 1 else (outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :])
+        self.add_call(first, reason)
+        for group in rest:
+            self.add_call(group, reason or why)
 
     def _sharing(self, call: Call, outputs: Sequence[Whole]) -> Call:
         values = [y._replace(result=None) if y.result in self.uses.private else y for y in outputs]
@@ -130,7 +149,7 @@ class _Lowering:
 
     def _would_expose(self, copy: _Task) -> bool:
         work, _, outputs, _ = self.tasks[stored := copy.operands[0]]
-        is_saved = isinstance(work, Call) and outputs.index(stored) in work.saved
+        is_saved = outputs.index(stored) in work.saved if isinstance(work, Call) else work is with_unread
         return is_saved and copy.outputs[0].result in self.uses.overwritable
 
     def _add_task(self, whole: Whole) -> None:

@@ -15,6 +15,7 @@ from ..backends import requested_backend
 from ..cache import Section
 from ..torch_internals import is_intercepted
 from . import independent
+from .early_writes import undo
 from .lowering import Uses, lower
 from .observer import observer
 from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
@@ -28,7 +29,7 @@ from .writes import bind_writes
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Leaf:
     """The end of a path in the tree."""
 
@@ -40,6 +41,7 @@ class _Leaf:
 _leaves: Section[_Leaf] = Section(8)
 _watched: Section[Callable[..., Outputs]] = Section(8)
 _known_leaf = _leaves.get
+_NONE: frozenset[int] = frozenset()
 
 
 def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,6 +70,7 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
             return function(*args, **kwargs)
 
     recording = begin(tensors, signatures, nested)
+    early_writes = recording.early_writes
     try:
         for place, slot in places:
             values[place] = recording.stand_ins[slot]
@@ -88,10 +91,18 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         if recording.real:
             independent.settle(recording)
         node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
-        leaf = _known_leaf((node, wanted, backend)) or _add_leaf(recording, wanted, backend, signatures is not None)
+        key = node, wanted, backend, _constant(inputs) if node.pending else _NONE
+        leaf = _known_leaf(key) or keep(_leaves, key, _new_leaf(recording, *key[1:], signatures is not None))
+    except Exception:
+        undo(early_writes)
+        raise
     finally:
         recording.end()
-    outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
+    try:
+        outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
+    except Exception:
+        undo(early_writes)
+        raise
     return rebuild(outputs) if rebuild else outputs[0]
 
 
@@ -142,29 +153,44 @@ def _returned_and_stored(
     return wanted, rebuild_and_store
 
 
-def _add_leaf(recording: Recording, wanted: tuple[int, ...], backend: str, unwatched: bool) -> _Leaf:
+def _constant(inputs: Sequence[Any]) -> frozenset[int]:
+    """The places that need no gradient. Writes are cheaper for those, which is worth a schedule of their own."""
+    if internals.is_transformed():  # then a tensor may need one without saying so
+        return _NONE
+    grad = torch.is_grad_enabled()
+    return frozenset([place for place, x in enumerate(inputs) if not (grad and getattr(x, "requires_grad", False))])
+
+
+def _new_leaf(
+    recording: Recording, wanted: tuple[int, ...], backend: str, constant: frozenset[int], unwatched: bool
+) -> _Leaf:
     builder, inputs = recording.built(), recording.inputs
-    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=Uses())
+    schedule = lower(
+        builder.graph,
+        [builder.values[slot] for slot in wanted],
+        saves_activations=False,
+        uses=Uses(),
+        constant=constant,
+    )
     node, caller = recording.node, torch.is_grad_enabled()
     modes = frozenset(earlier.call.grad for earlier in node.path() if earlier.call)
     modes = modes if modes - {caller} else frozenset()
     leaf = _Leaf(schedule, modes, None)
     if unwatched and caller >= any(modes) and signature([inputs[place] for place in schedule.tensors]) is not None:
         leaf.bound = _bound(schedule, node, wanted, inputs, backend)
-    return keep(_leaves, (node, wanted, backend), leaf)
+    return leaf
 
 
 def _bound(
     schedule: Schedule, node: Node, wanted: tuple[int, ...], inputs: Sequence[Any], backend: str
 ) -> Callable[..., Outputs]:
     in_torch = functools.partial(_replayed, node, wanted)
-    bound: Any = bind_writes(schedule, inputs, backend, in_torch) if schedule.writes else schedule.bind(inputs, backend)
-
-    def checked(inputs: Sequence[Any]) -> Outputs:
-        has_history = torch.is_grad_enabled() and any(inputs[place].requires_grad for place in schedule.behind_aliases)
-        return (in_torch if has_history else bound)(inputs)  # type: ignore[no-any-return]
-
-    return checked if schedule.behind_aliases else bound  # type: ignore[no-any-return]
+    if schedule.writes:
+        return bind_writes(schedule, inputs, backend, in_torch)
+    bound = schedule.bind(inputs, backend)
+    if schedule.behind_aliases:
+        return lambda inputs: (in_torch if schedule.gives_an_alias_a_history(inputs) else bound)(inputs)
+    return bound
 
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
@@ -185,7 +211,7 @@ def _run(leaf: _Leaf, node: Node, inputs: Sequence[Any], wanted: tuple[int, ...]
         if schedule.writes and not (enables_grad or is_transformed or internals.is_traced()):
             with internals.without_torch_functions():  # under a mode that only watches
                 if (signatures := signature([inputs[place] for place in schedule.tensors])) is not None:
-                    key = (node, wanted, backend := requested_backend(), signatures)
+                    key = (leaf, backend := requested_backend(), signatures)
                     bound = _watched.get(key) or _watched.put(key, _bound(schedule, node, wanted, inputs, backend))
                     return bound(inputs)
         # Forward mode goes on inside `no_grad`, and an `enable_grad` block records only its own part.

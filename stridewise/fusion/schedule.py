@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .. import torch_internals as internals
 from ..autograd.derivatives import saved_at_most
@@ -79,6 +79,9 @@ class Schedule(NamedTuple):
                 return in_torch()
         subclasses = [type(x) for x in tensors if isinstance(x, Tensor) and type(x) not in internals.ORDINARY_TYPES]
         return self._run(functools.partial(_apply_to_subclasses if subclasses else apply, backend=backend), inputs)
+
+    def gives_an_alias_a_history(self, inputs: Sequence[Any]) -> bool:
+        return is_grad_enabled() and any(inputs[place].requires_grad for place in self.behind_aliases)
 
     def is_plain(self) -> bool:
         """Whether its calls only broadcast their inputs, so that any kind of tensor can evaluate their formulas."""

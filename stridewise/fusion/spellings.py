@@ -14,7 +14,7 @@ from ..formula.dtypes import number_dtype
 from ..formula.operations import OPERATIONS
 from . import chance, distances, joins, layers, losses, norms, reductions, views
 from .by_torch import ours_or_torchs
-from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite
+from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite, refilled
 from .refusal import Unknown
 from .tensor_graph import Fixed, Traced
 
@@ -241,7 +241,7 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "isinf": lambda input: emit("eq", emit("abs", input), math.inf) if _floats(input) else emit("ne", input, input),
     "isfinite": lambda input: emit("lt", emit("abs", input), math.inf) if _floats(input) else emit("eq", input, input),
     "masked_fill": masked_fill,
-    "fill": fill,
+    "fill": refilled,
     "zero": lambda input: fill(input, 0),
     "clamp": _clamp,
     "where": partial(_direct, "where"),

@@ -5,6 +5,7 @@ So a reshape needs no step, and a broadcast needs one.
 
 - "view" takes elements from its argument, at an offset and strides (`Strided`).
 - "cat" joins its arguments (`Joined`).
+- "replace" is its argument, in place of a value whose history had these further inputs (a set of places).
 - "torch" is computed by PyTorch, between two calls (`Computed`).
 
 A reduction takes each run of as many elements as a row has (`Reduced`).
@@ -83,6 +84,7 @@ class Whole(NamedTuple):
     meta: Meta
     views: tuple[Callable[[Tensor], Tensor], ...] = ()
     result: int | None = None  # tells a function's results from equal values, with which they share no memory
+    is_bare: bool = False  # as its call gives it, before it joins the history of inputs that it does not read
 
 
 class Computed(NamedTuple):
@@ -181,6 +183,11 @@ class Traced:
         return self.given is not None
 
     @property
+    def place(self) -> int:
+        """Of an input."""
+        return self.given.step.detail[0]  # type: ignore[union-attr, no-any-return]
+
+    @property
     def value(self) -> Value:
         """A computed half is still in fp32, unrounded."""
         return (self._root or self).through(self.views)
@@ -240,6 +247,7 @@ class TensorGraph(Graph):
         self.written: list[Traced] = []  # the root of each write, in order
         self.behind_aliases: set[int] = set()  # see `Schedule.behind_aliases`
         self._varies: list[bool] = []
+        self._histories: list[frozenset[int]] = []
         self._last_reductions: list[int] = []
         self._answers: dict[tuple[Any, ...], Any] = {}
 
@@ -272,16 +280,20 @@ class TensorGraph(Graph):
             varies.append(is_tensor or True in map(varies.__getitem__, args))
         return varies[index]
 
-    def differentiable_inputs(self, index: int) -> set[int]:
-        """The places of the tensors to which a step would pass its gradient."""
-        seen, pending, places = set(), [index], set()
-        while pending:
-            op, args, dtype, detail = self.steps[index := pending.pop()]
-            if index not in seen and dtype.is_floating_point and op != "detach":
-                seen.add(index)
-                places |= {detail[0]} & self.tensors if op == "input" else set()
-                pending += [operand.step for operand in detail.operands] if op == "torch" else args
-        return places
+    def history(self, index: int) -> frozenset[int]:
+        """The places of the tensors to which PyTorch would pass a step's gradient."""
+        histories = self._histories
+        while len(histories) <= index:
+            op, args, _, detail = step = self.steps[len(histories)]
+            own = frozenset({detail[0]} & self.tensors if op == "input" else detail if op == "replace" else ())
+            args = tuple(operand.step for operand in detail.operands) if op == "torch" else args
+            histories.append(own.union(*(histories[arg] for arg in args)) if step.passes_gradients else frozenset())
+        return histories[index]
+
+    def replacing(self, old: Value, new: Value) -> Value:
+        """PyTorch gives a value that is overwritten a gradient of zeros."""
+        lost = self.history(old.index) - self.history(new.index)
+        return self.add(Step("replace", (new.index,), new.dtype, lost)) if lost else new
 
     def last_reduction(self, index: int) -> Reduced | None:
         """Of those that a step depends on."""

@@ -214,6 +214,6 @@ def _disjoint(windows: dict[Walk, Window], own_shape: Shape, shape: Shape) -> li
 
 
 def _rebuilt(graph: Graph, step: Step, args: Sequence[Value]) -> Value:
-    if step.op in ("view", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
+    if step.op in ("view", "replace", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
         return sum(args[1:], args[0]) if step.dtype.is_floating_point else args[0]
     return graph.restated(step._replace(detail=None) if step.op in REDUCTIONS else step, args)

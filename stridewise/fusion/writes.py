@@ -20,7 +20,7 @@ from .tensor_graph import take_views
 def bind_writes(
     schedule: Schedule, inputs: Sequence[Any], backend: str, in_torch: Callable[[Sequence[Any]], Outputs]
 ) -> Callable[[Sequence[Any]], Outputs]:
-    """For ordinary tensors with the signature of these. `in_torch` serves those that share memory."""
+    """For ordinary tensors with the signature of these. `in_torch` serves those that no schedule can."""
     writes, written = schedule.writes, {write.place for write in schedule.writes}
     spans = {place: span(inputs[place]) for place in schedule.tensors}
     targets = [_target(write, inputs) for write in writes]
@@ -34,7 +34,9 @@ def bind_writes(
         targets = [_target(write, inputs) for write in writes]
         for write, target in zip(writes, targets, strict=True):
             check_writable("fuse", target, needs_grad and write.is_tracked and target.requires_grad)
-        if any_share_memory(inputs, spans, written):
+        if any_share_memory(inputs, spans, written) or (
+            schedule.behind_aliases and schedule.gives_an_alias_a_history(inputs)
+        ):
             return in_torch(inputs)
         pool = schedule.pool(inputs)
         for index, (work, places, _) in enumerate(schedule.stages):
