@@ -60,6 +60,23 @@ def test_lengths_up_to_1024_share_a_few_kernels(name):
         assert 0 < kernel_count(launch for launch in group if launch.tiling.kind != "finish") <= 12
 
 
+@pytest.mark.parametrize("rows", [256, 1024, 8192, 1 << 16])
+def test_a_product_with_a_row_needs_at_most_12_kernels_for_both_ways(rows):
+    lengths = [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
+    forward, backward = launches((sw.mul, [meta(rows, n), meta(n)]) for n in lengths)
+    assert kernel_count(forward + backward) <= 12
+
+
+@pytest.mark.parametrize("width", [768, 4096])
+def test_a_norm_of_mixed_dtypes_is_one_pass_each_way(width):
+    def add_and_norm(x, residual, weight, bias):
+        return (total := x + residual), sw.layer_norm(total, (width,), weight, bias).bfloat16()
+
+    wide = [meta(*shape, dtype=torch.float32) for shape in ((4096, width), (width,), (width,))]
+    for group in launches([(sw.fuse(add_and_norm), [meta(4096, width), *wide])]):
+        assert len([launch for launch in group if launch.tiling.kind != "finish"]) == 1
+
+
 @pytest.mark.parametrize("width", [64, 128, 256, 1024])
 def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
     masked = sw.fuse(lambda x, hidden: x.masked_fill(hidden, -1e4).float().softmax(-1))

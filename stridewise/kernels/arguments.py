@@ -178,7 +178,8 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
             # Coordinates that are found once for many rows, or in a short launch, are not worth another compilation.
             is_cheap = (axis is tiling.columns and tiling.rows) or space.is_small()
-            vector = 1 if vector < space.lanes and is_cheap else vector
+            is_needed = vector == space.lanes and not all(is_linear(axis, p) for p in ports if widths[p] > 1)
+            vector = 1 if is_cheap and not is_needed else vector
         return TileAxis(Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile, step)
 
     return Geometry(

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
-from .tile_sizes import STEPS_WORTH_A_LAUNCH, deepened, folded, peeled, shifted, tiled
+from .space import VECTOR_BYTES, Axis, Dim, Space, elements, is_constant, is_linear, length, merged
+from .tile_sizes import STEPS_WORTH_A_LAUNCH, area_of, deepened, folded, peeled, shifted, tiled
 from .tiling import WARP, Tiling, ceil_div
 from .tuning import TABLE
 
@@ -15,8 +15,9 @@ _MIN_STEPS = 4  # of a program that sums, to pay for its own loads and its reduc
 _MIN_ROWS = 8  # behind each partial sum, however few programs that leaves
 _PARTIAL_SHARE, _PARTIAL_FLOOR = 0.015, 1 << 18  # bytes of partial sums: over the traffic, and in any case
 _SMALL_SCRATCH = 1 << 15  # elements, which cost less than another launch
+_MAX_PARTIAL_SUMS = 1 << 15  # behind one element, which a single program finishes
 _FEW_PARTS = 8  # partial sums, which one thread adds up
-_SHORT_RUN = 256  # elements along memory, of which a tile holds several
+_MAX_SHIFTED_RUN = 256  # elements along memory, of which a tile holds several
 _MIN_SHIFTED_ROWS = 32  # to pay for shifting their totals back
 _LONG_RUN = 2048  # elements along memory that fill a program
 
@@ -71,7 +72,7 @@ def choose_finish(space: Space) -> Tiling:
     """Sum partial sums in one launch. All formulas share its three kernels."""
     rows = summed_by(space.dims, (-1,))
     columns, tuning = without(space.dims, rows), TABLE["finish"]
-    area, run = tuning.warps * WARP * tuning.vectors * space.lanes, tuning.run_bytes // space.itemsize
+    area, run = area_of("finish", space), tuning.run_bytes // space.itemsize
     # Narrow tiles give enough programs.
     width = area // _FEW_PARTS if length(rows) <= 2 * _FEW_PARTS else run if length(rows) <= 4 * length(columns) else 1
     return Tiling("finish", (), rows, columns, area // width, width, tuning.warps, parts=1)
@@ -120,7 +121,7 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
 def _with_aligned_vectors(space: Space) -> Tiling | None:
     """For sums where the innermost dimension is odd."""
     if all(is_constant(space.dims[:1], port) for port in space.summed):
-        is_short = space.dims[0].size + space.lanes <= _SHORT_RUN
+        is_short = space.dims[0].size + space.lanes <= _MAX_SHIFTED_RUN
         return (is_short and shifted("sum_along", space)) or peeled("sum_along", space)
     return shifted("sum_across", space) if length(space.dims[1:]) >= _MIN_SHIFTED_ROWS else None
 
@@ -132,8 +133,14 @@ def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:
         return whole
     chunk_bytes = max(1, _partial_bytes(space, tiling._replace(parts=2), along_rows=True) // 2)
     budget = max(_PARTIAL_FLOOR, int(_PARTIAL_SHARE * sum(map(space.bytes, space.large))))
+    # A sum that keeps some dimensions of the columns leaves a partial sum for each index of the others.
+    counts = (elements(tiling.columns, port) for port in space.summed if not is_constant(tiling.columns, port))
+    kept = min(counts, default=length(tiling.columns))
     wanted = min(
-        TABLE[tiling.kind].waves * multiprocessors // whole.programs, steps // _MIN_STEPS, budget // chunk_bytes
+        TABLE[tiling.kind].waves * multiprocessors // whole.programs,
+        steps // _MIN_STEPS,
+        budget // chunk_bytes,
+        _MAX_PARTIAL_SUMS * kept // length(tiling.columns),
     )
     parts = max(wanted, ceil_div(multiprocessors, whole.programs))
     return tiling._replace(parts=min(parts, ceil_div(steps, ceil_div(_MIN_ROWS, tiling.row_tile))))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
 from .space import VECTOR_BYTES, Axis, Space, length
-from .tile_sizes import coarse_side, peeled, shifted
+from .tile_sizes import area_of, coarse_side, peeled, shifted
 from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
@@ -19,7 +19,7 @@ _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothi
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048
 _MAX_SHIFTED = 2040  # above which a row's masks take too many registers
-_SHORT_ROW = 64  # up to which padding is cheaper than a kernel for each power of 2
+_MAX_COARSE_ROW = 64  # up to which padding is cheaper than a kernel for each power of 2
 _MIN_ROWS = 4  # behind each partial sum
 _SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
 
@@ -59,11 +59,11 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
     rows = summed_by(kept, tuple(space.summed)) or kept
 
     def holding(columns: int) -> Tiling:
-        tile, warps = max(run, _area(kind, space) // columns // min(run, 2)), _held_warps(space, run, columns)
+        tile, warps = max(run, area_of(kind, space) // columns // min(run, 2)), _held_warps(space, run, columns)
         return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
 
-    tiling = holding(max(4, next_power_of_2(size)) if size > _SHORT_ROW or run > 1 else coarse_side(space, size))
-    if run == 1 and len(space.reduced) == 1 and not _is_aligned(space, tiling):
+    tiling = holding(max(4, next_power_of_2(size)) if size > _MAX_COARSE_ROW or run > 1 else coarse_side(space, size))
+    if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling):
         tiling = _shifted(space) or holding(coarse_side(space, size))
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
@@ -81,7 +81,7 @@ def _shifted(space: Space) -> Tiling | None:
     varying = [port for port, own in enumerate(space.ports) if space.dims[0].strides[port] and not own.is_index]
     if space.summed or space.is_small() or length(space.reduced) > _MAX_SHIFTED or set(varying) - set(space.large):
         return None
-    tiling = shifted("held", space, _area("held", space))
+    tiling = shifted("held", space)
     return tiling and tiling._replace(warps=_held_warps(space, 1, tiling.column_tile), reduces=(1,))
 
 
@@ -95,7 +95,9 @@ def _held_warps(space: Space, run: int, columns: int) -> int:
 
 def _walked(space: Space, kept: Axis, run: int, reads: int) -> Tiling:
     row, kind = space.reduced, _walking(reads)
-    tiling = Tiling(kind, (), row, kept, _area(kind, space) // run, run, TABLE[kind].warps, 1, reduces=(0,), walks=True)
+    tiling = Tiling(
+        kind, (), row, kept, _walked_area(kind, space) // run, run, TABLE[kind].warps, 1, reduces=(0,), walks=True
+    )
     may_peel = run == 1 and len(row) == 1 and row[0].size >= _MIN_PEELED and not _is_wide(space, tiling)
     if may_peel and (unaligned := peeled(kind, space)):
         return tiling._replace(batch=kept, columns=(), peeled=unaligned.peeled)
@@ -108,7 +110,7 @@ def _on_both_sides(space: Space, kept: Axis, reads: int) -> Tiling:
     tiling = Tiling("held", kept, row[1:], row[:1], rows, columns, 1, parts=1, reduces=(0, 1))
     if rows * columns > _capacity(space, tiling, reads):
         tiling = tiling._replace(
-            kind=(kind := _walking(reads)), row_tile=max(1, _area(kind, space) // columns), walks=True
+            kind=(kind := _walking(reads)), row_tile=max(1, _walked_area(kind, space) // columns), walks=True
         )
     return tiling._replace(warps=_warps(space, tiling.row_tile * columns, TABLE[tiling.kind].warps))
 
@@ -128,9 +130,8 @@ def _shared(tiling: Tiling, enough: int, multiprocessors: int) -> Tiling:
     )
 
 
-def _area(kind: str, space: Space) -> int:
-    inputs = sum(not space.ports[port].is_output for port in space.large) if kind.endswith("walked") else 1
-    return TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // next_power_of_2(inputs))
+def _walked_area(kind: str, space: Space) -> int:
+    return area_of(kind, space, next_power_of_2(sum(not space.ports[port].is_output for port in space.large)))
 
 
 def _waiting_bytes(space: Space, ports: range | list[int]) -> int:
@@ -152,11 +153,7 @@ def _warps(space: Space, area: int, fewest: int) -> int:
 
 
 def _is_wide(space: Space, tiling: Tiling) -> bool:
-    return all(tiling.access_width(space, port) == space.lanes for port in space.large)
-
-
-def _is_aligned(space: Space, tiling: Tiling) -> bool:
-    """As `_is_wide`, but a wider dtype may take several full accesses for a vector of the narrowest."""
+    """A wider dtype may take several full accesses for a vector of the narrowest."""
     return all(
         tiling.access_width(space, port) >= min(space.lanes, VECTOR_BYTES // space.ports[port].dtype.itemsize)
         for port in space.large

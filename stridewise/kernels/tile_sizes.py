@@ -47,8 +47,6 @@ def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> T
     while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
         if size % (2 * factor) == factor:  # a last row that is cut short costs registers
             break
-        if space.summed and length(columns) < space.lanes:  # too few programs would finish the partial sums
-            break
         factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
         return None
@@ -65,11 +63,11 @@ def peeled(kind: str, space: Space) -> Tiling | None:
         return None
     tiling = tiled(kind, space, batch, rows, ())
     tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
-    warps = min(tiling.warps, max(1, tile // (WARP * space.lanes * _vectors(kind, space))))
+    warps = min(tiling.warps, max(1, tiling.warps * tile // _area(kind, space)))
     return tiling._replace(row_tile=tile, column_tile=1, warps=warps, peeled=lead)
 
 
-def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
+def shifted(kind: str, space: Space) -> Tiling | None:
     """Each row of a tile holds a run of the innermost dimension, and the rest of its first and last vectors."""
     columns, rows, lead, lanes = space.dims[:1], space.dims[1:], space.large[0], space.lanes
     if not rows or not is_linear(rows, lead) or columns[0].strides[lead] != 1:
@@ -78,7 +76,7 @@ def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
         return None
     # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
     keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
-    reach, area = columns[0].size + lanes, area or _area(kind, space)
+    reach, area = columns[0].size + lanes, area_of(kind, space) if space.reduced else _area(kind, space)
     fewest = lanes if keeps and space.summed else 1
     if space.reduced:
         tile = max(_COMMON_SIDE, next_power_of_2(reach))
@@ -91,7 +89,8 @@ def shifted(kind: str, space: Space, area: int = 0) -> Tiling | None:
 
 def coarse_side(space: Space, size: int) -> int:
     """A side of a tile. Each is another kernel to compile, so up to 256 they are powers of 4."""
-    side = max(_COMMON_SIDE if space.is_small(_COMMON_SIDE / size) else 4, next_power_of_2(size))
+    least = _COMMON_SIDE if space.is_small(_COMMON_SIDE / size) else 16 if space.is_small() else 4
+    side = max(least, next_power_of_2(size))
     return side * 2 if side < 256 and side.bit_length() % 2 == 0 else side
 
 
@@ -107,20 +106,18 @@ def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | N
     return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
 
 
+def area_of(kind: str, space: Space, shares: int = 1) -> int:
+    """The elements of a tile, where each thread takes one of so many shares of the table's vectors."""
+    return TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // shares)
+
+
 def _area(kind: str, space: Space) -> int:
-    """Of a tile, in elements."""
-    return TABLE[kind].warps * WARP * _vectors(kind, space) * space.lanes
-
-
-def _vectors(kind: str, space: Space) -> int:
-    """Vectors of each large tensor that a thread takes at once."""
-    if space.steps > _LONG:
-        return 1
+    """For a formula without reductions."""
     # Many tensors already keep many loads in flight, and need the registers.
     shares = ceil_div(len(space.large) + len(space.summed), 4)
     if space.summed:  # its totals are as large as the tile, so take only what keeps memory busy
         shares = max(shares, sum(not space.ports[port].is_output for port in space.large))
-    return max(1, TABLE[kind].vectors // shares)
+    return area_of(kind, space, TABLE[kind].vectors if space.steps > _LONG else shares)
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:

@@ -13,7 +13,7 @@ from .tuning import TABLE
 WARP = 32
 PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
 _MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
-_SHORT, _SHORT_REDUCED = 256, 512  # elements of the innermost dimension
+_SHORT, _SHORT_REDUCED = 256, 512  # elements of the innermost dimension, which take whole vectors or none
 
 
 class Tiling(NamedTuple):
@@ -69,9 +69,8 @@ class Tiling(NamedTuple):
 
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
-        if not self.loops(space) or not self.tile_bytes(space):
-            return 1
-        return min(TABLE[self.kind].stages, 1 + PREFETCH_BYTES // self.tile_bytes(space))
+        prefetched = self.tile_bytes(space) if self.loops(space) else 0
+        return min(TABLE[self.kind].stages, 1 + PREFETCH_BYTES // prefetched) if prefetched else 1
 
     def tile_bytes(self, space: Space) -> int:
         """Of the inputs that fill a tile."""
@@ -84,7 +83,10 @@ class Tiling(NamedTuple):
         # Each width is another kernel to compile, so a width is given up where it would gain little.
         is_small = space.is_small()
         is_short = bool(self.rows) and space.dims[0].size <= (_SHORT_REDUCED if space.reduced else _SHORT)
-        if self.kind == "finish" or (is_small and is_short) or not (port in space.large or self.is_any_wide(space)):
+        if self.kind == "finish" or (is_small and is_short):
+            return 1
+        is_moved_once = self.kind == "sum_across" and len(self.columns) > 1 and is_constant(self.rows, port)
+        if port not in space.large and (is_moved_once or not self.is_any_wide(space)):
             return 1
         width = self._possible_width(space, port)
         is_partial = width < min(space.lanes, space.ports[port].aligned_elements)
