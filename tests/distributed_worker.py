@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import stridewise as sw
-from bench.cases import lstm, modulate
+from bench.cases import lstm, modulate, rotary
 from stridewise.kernels import compiler
 
 
@@ -87,6 +87,9 @@ def check_dtensors(mesh, bound):
     swapped = lambda x, w: torch.cat([x[:, 4:] * w[:4], x[:, :4]], 1).T[1:]  # noqa: E731
     check(sw.fuse(swapped), swapped, [rows, whole], True)
     check(sw.fuse(swapped), swapped, [((4, 8), Shard(1)), whole], False)
+    grouped_heads = [((1, count, 3, 4), Shard(1)) for count in (4, 2)] + [((1, 3, 4), Replicate())] * 2
+    scores = lambda turn: lambda *xs: sum(y.sum(1) for y in turn(*xs))  # noqa: E731
+    check(scores(sw.fuse(rotary)), scores(rotary), grouped_heads, True)
     check(sw.softmax, lambda x: x.softmax(-1), [rows], True)
     check(sw.softmax, lambda x: x.softmax(-1), [((4, 8), Shard(1))], False)
     norm = lambda x, w: functional.rms_norm(x, (8,), w)  # noqa: E731

@@ -16,7 +16,7 @@ class Group(NamedTuple):
     reduced: Reduced | None = None  # if those after the first shape's have one element for each row
 
 
-def grouped(graph: TensorGraph, outputs: Sequence[Whole]) -> list[Group]:
+def grouped(graph: TensorGraph, outputs: Sequence[Whole], may_stack: bool) -> list[Group]:
     by_shape: dict[tuple[Shape, object], list[Whole]] = {}
     for y in outputs:
         by_shape.setdefault((y.meta.shape, y.meta.device), []).append(y)
@@ -25,7 +25,7 @@ def grouped(graph: TensorGraph, outputs: Sequence[Whole]) -> list[Group]:
         reduced = next(filter(None, (graph.last_reduction(y.step) for y in alike)), None)
         for nth, host in enumerate(groups):
             if host.outputs[0].meta.device == alike[0].meta.device and (
-                _are_statistics(alike, reduced, host) if reduced else _are_a_block(graph, alike, host)
+                _are_statistics(alike, reduced, host) if reduced else may_stack and _are_a_block(graph, alike, host)
             ):
                 groups[nth] = Group(host.outputs + alike, reduced)
                 break

@@ -32,30 +32,25 @@ class _Task(NamedTuple):
 
 
 class Uses(NamedTuple):
-    """What the caller knows of the results' future, by their places."""
+    """What the caller knows of the results' future and of the inputs, by their places."""
 
     private: frozenset[int] = frozenset()  # never written: each gets its own gradient, and equal ones share memory
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
+    constant: frozenset[int] = frozenset()  # inputs that need no gradient
+    are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
 
 
-def lower(
-    graph: TensorGraph,
-    results: Sequence[Traced],
-    saves_activations: bool,
-    uses: Uses,
-    constant: frozenset[int] = frozenset(),
-) -> Schedule:
-    """`constant` has the places of inputs that are known to need no gradient."""
+def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool, uses: Uses) -> Schedule:
     written = [(root, write) for root in dict.fromkeys(graph.written) for write in root.written]
     wanted = [*results, *(write.value for _, write in written)]
     firsts: dict[Traced, int] = {}
     tensors = [nth if nth in uses.private else firsts.setdefault(x.root, nth) for nth, x in enumerate(wanted)]
     overwritable = frozenset(tensors[nth] for nth in uses.overwritable)
-    histories = Histories(graph, results, written, constant)
+    histories = Histories(graph, results, written, uses.constant)
     lowering = _Lowering(graph, histories, saves_activations, uses._replace(overwritable=overwritable))
     computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
     outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
-    for nth, (alike, reduced) in enumerate(grouped(graph, outputs)):
+    for nth, (alike, reduced) in enumerate(grouped(graph, outputs, may_stack=not uses.are_shards)):
         origin = graph.described[computed[alike[0].result or 0].current.index].origin
         lowering.add_call(alike, f"{origin} gives a result of another shape or device" if nth else None, reduced)
     used, numbers, stages, places = lowering.ordered(

@@ -22,6 +22,7 @@ from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, un
 from .recording import Recording, begin, current, keep
 from .refusal import refuse
 from .schedule import Outputs, Schedule
+from .sharded import are_shards
 from .stand_ins import StandIn
 from .tree import Node, given_values, replay
 from .writes import bind_writes
@@ -165,13 +166,8 @@ def _new_leaf(
     recording: Recording, wanted: tuple[int, ...], backend: str, constant: frozenset[int], unwatched: bool
 ) -> _Leaf:
     builder, inputs = recording.built(), recording.inputs
-    schedule = lower(
-        builder.graph,
-        [builder.values[slot] for slot in wanted],
-        saves_activations=False,
-        uses=Uses(),
-        constant=constant,
-    )
+    uses = Uses(constant=constant, are_shards=are_shards(inputs))
+    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=uses)
     node, caller = recording.node, torch.is_grad_enabled()
     modes = frozenset(earlier.call.grad for earlier in node.path() if earlier.call)
     modes = modes if modes - {caller} else frozenset()
