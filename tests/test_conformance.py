@@ -160,7 +160,9 @@ def fused(op):
 
 def as_double(x):
     if torch.is_tensor(x):
-        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        # With gaps, PyTorch runs its scalar CPU code. Its vectorized code disagrees with that about gradients at NaN.
+        spread = torch.stack([x.detach().double()] * 2, -1)[..., 0]
+        return spread.requires_grad_(x.requires_grad) if x.is_floating_point() else x
     return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 
-from .helpers import check_derivatives, compiled, doubles
+from .helpers import check_derivatives, compiled, doubles, other_work
 
 
 def in_parts(a, b):
@@ -25,6 +25,7 @@ UNREAD = {
     "cut off after more steps": lambda a, b: torch.stack((a * b, b)).exp()[1].softmax(-1),
     "each half": lambda a, b: [half * 2 for half in torch.cat((a, b)).chunk(2)][1],
     "behind a split": lambda a, b: torch.cat((a, b))[2:].sum(0).sin().sum(),
+    "an empty part": lambda a, b: torch.cat((a[:0], b)) * 2,
     "zeroed": lambda a, b: a.zero_() + b,
     "zeroed alone": lambda a, b: (a * 2).zero_(),
     "filled": lambda a, b: torch.fill(a, 2.0) * b,
@@ -72,3 +73,34 @@ def test_a_backward_leaves_the_graph_of_an_input_without_gradient_alone(backend,
     assert leaf.grad is None
     x.sum().backward()
     assert_close(leaf.grad, x)
+
+
+def test_the_zeros_are_ordinary_and_come_only_with_a_gradient(backend):
+    fused, (a, b, c) = sw.fuse(UNREAD["cut off"]), doubles((2, 3), (2, 3), (2, 3))
+    assert (torch.autograd.grad(fused(a, b).sum(), a)[0].add_(1) == 1).all()
+    sw.fuse(lambda y, c: (y * 2, c * 2))(fused(a, b), c)[1].sum().backward()
+    assert a.grad is None and b.grad is None
+    for moving in (lambda a: fused(a, b), lambda b: fused(a, b)):
+        assert torch.func.jvp(moving, (c,), (torch.zeros_like(c),))[1].count_nonzero() == 0
+
+
+def test_assigning_a_number_to_a_part_adds_no_zeros():
+    def function(b, c):
+        product = b * c
+        product[:, :2] = 0
+        return product
+
+    b, c = doubles((4, 4), (4, 4))
+    work = other_work(lambda: torch.autograd.grad(sw.fuse(function)(b, c), (b, c), b))
+    assert not any("add" in str(op) for op in work)
+
+
+def test_a_result_that_pytorch_saves_may_be_written_if_no_backward_needs_it(fresh_dynamo):
+    def function(a):
+        doubled = a * 2
+        shares = doubled.softmax(-1)
+        shares[:1] = 0
+        return doubled.sin(), shares.detach()
+
+    (a,) = doubles((2, 3))
+    assert_close(*(torch.autograd.grad(f(a)[0].sum(), a) for f in (compiled(function), function)))

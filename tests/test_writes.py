@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import stridewise as sw
 from stridewise.kernels import compiler
 
-from .helpers import DEVICE, assert_equal, doubles, other_work, positive, randn, tensor
+from .helpers import DEVICE, assert_equal, doubles, other_work, positive, randn, tensor, value_and_gradients
 
 
 def in_order(x, y):
@@ -280,7 +280,57 @@ def test_an_error_takes_back_the_writes_that_python_needed(backend, mode, fails_
         with mode(), pytest.raises(KeyError if fails_in_python else RuntimeError):
             sw.fuse(lambda x, y: counting(x, y, state))(x, y)
         assert_equal((x, y, state), before)
-        assert x._version == state["steps"]._version == state["scale"]._version == 0
+
+
+def transposing(s):
+    s.add_(1)
+    s.tolist()
+    s.t_()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        transposing,
+        lambda s: s[:1].expand(3, 2).zero_(),
+        lambda s: s[1:].mul_(2)[0].add_(s[0]),
+        lambda s: s.mul_(2).T.add_(1),
+    ],
+)
+@pytest.mark.parametrize("make", [lambda x: x, torch.nn.Parameter, lambda x: x.requires_grad_() * 1])
+def test_any_view_of_any_tensor_is_taken_back(write, make):
+    state = make(positive(2, 2))
+    memory, before = state.detach(), state.detach().clone()
+
+    @sw.fuse
+    @torch.no_grad()
+    def function(x):
+        write(state)
+        raise ValueError(state.tolist())
+
+    with pytest.raises(ValueError, match=r"^\[\["):
+        function(positive(2))
+    assert_equal(memory, before)
+
+
+def test_a_backward_that_saved_values_that_were_taken_back_raises():
+    state, weight, kept = positive(2), positive(2, grad=True), []
+
+    def function(x):
+        kept.append(torch.dot(state.add_(1), weight))
+        raise ValueError
+
+    with pytest.raises(ValueError, match=r"^$"):
+        sw.fuse(function)(state + 1)
+    state.add_(10)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        kept[0].backward()
+
+
+def test_results_are_split_only_by_the_written_tensors_behind_them(launches):
+    x, y = (leaf * 1 for leaf in doubles((3,), (3,)))
+    sw.fuse(lambda x, y: (x.mul_(2) + 1, y + 1))(x, y)
+    assert len(launches) == 2
 
 
 def test_the_checks_come_first_where_pytorch_runs_the_function(backend):
@@ -323,3 +373,13 @@ def test_a_backward_does_not_enter_the_graph_of_another_written_tensor(backend, 
 def test_an_overwritten_tensor_costs_nothing_without_gradients(launches, function):
     x, y = randn(8), randn(8)
     assert other_work(lambda: sw.fuse(function)(x, y)) == [] and len(launches) == 1
+
+
+def test_a_new_tensor_takes_a_batched_part(backend):
+    def function(x):
+        out = torch.zeros_like(x.T)
+        out[1:] = x.T[:-1] * 2
+        return out * 3
+
+    (x,) = doubles((4, 3, 2))
+    assert_close(*(value_and_gradients(torch.vmap(f), [x]) for f in (sw.fuse(function), function)))

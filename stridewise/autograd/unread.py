@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
+
+from .. import torch_internals as internals
 
 
 class _Unread(Function):
@@ -15,19 +18,29 @@ class _Unread(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.unread = [(x.shape, x.dtype, x.device) for x in inputs[1:]]
+        ctx.result, *ctx.unread = [(x.shape, x.dtype, x.device) for x in inputs]
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         (seed,) = seeds
-        zero = seed[None][:0].sum()  # which can be differentiated again, as PyTorch's zeros for a `cat` can
-        return seed, *(zero.to(device, dtype).expand(shape) for shape, dtype, device in ctx.unread)
+        wanted = zip(ctx.unread, ctx.needs_input_grad[1:], strict=True)
+        return seed, *(_zeros(seed, *like) if seed is not None and is_wanted else None for like, is_wanted in wanted)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return tangents[0]
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        shape, dtype, device = ctx.result
+        return torch.zeros(shape, dtype=dtype, device=device) if tangents[0] is None else tangents[0]
+
+
+def _zeros(seed: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    zeros = torch.zeros(shape, dtype=dtype, device=device)
+    # PyTorch's zeros for a `cat` can be differentiated again.
+    return zeros + seed[None][:0].sum().to(zeros) if seed.requires_grad else zeros
 
 
 def with_unread(result: Tensor, *unread: Tensor) -> Tensor:
     """The result, in the same memory, with a gradient of zeros for the others."""
-    return _Unread.apply(result, *unread)  # type: ignore[no-any-return]
+    if internals.is_transformed() or (torch.is_grad_enabled() and internals.any_requires_grad(*unread)):
+        return _Unread.apply(result, *unread)  # type: ignore[no-any-return]
+    return result

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import torch_internals as internals
 from ..formula import numbers
 from ..formula.call import common_device
 from ..formula.dtypes import SUPPORTED, Kind, can_cast, kind_of, promote
@@ -172,6 +173,8 @@ def _hold(root: Traced, value: Any) -> None:
 
 
 def _write_through(views: Sequence[Callable[[Tensor], Tensor]], root: Tensor, value: Tensor) -> Tensor:
+    if internals.is_transformed():  # `vmap` may have batched the value, but not a root that is a constant to us
+        root = root.where(value.new_ones((), dtype=torch.bool), root)
     root = root.clone()
     take_views(views, root).copy_(value)
     return root

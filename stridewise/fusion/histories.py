@@ -29,9 +29,12 @@ class Histories:
         has_backward = any(graph.history(x.value.index) - constant for x in tracked)
         self._overwritten = frozenset(root.place for root in targets if has_backward) - constant
 
-    def may_share_a_node(self, outputs: Sequence[Whole]) -> bool:
+    def by_node(self, outputs: Sequence[Whole]) -> list[list[Whole]]:
         """A backward runs the graphs of all of its inputs, and a write may have spoiled what one of those saved."""
-        return len({self._graph.history(y.step) & self._overwritten for y in outputs}) == 1
+        groups: dict[frozenset[int], list[Whole]] = {}
+        for y in outputs:
+            groups.setdefault(self._graph.history(y.step) & self._overwritten, []).append(y)
+        return list(groups.values())
 
     def unread(self, call: Call, operands: Sequence[Source], outputs: Sequence[Whole]) -> list[list[int]]:
         """For each output, the part of its history that the call does not reach: cut off a `cat`, or overwritten."""

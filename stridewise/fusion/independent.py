@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from .early_writes import remembered
+from .early_writes import note
 from .operands import tensors_in
 from .refusal import custom_function, refuse, refuse_without_grad
 from .spellings import KNOWN, name_of
@@ -60,8 +60,8 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
             _run_everything(recording)
             read = [x for x in _still_needed(recording) if not any(_share_storage(x, y) for y in written)]
         versions = list(map(internals.version, read))
-    if func in KNOWN:  # the others are PyTorch's own work, and may write to all of a model
-        recording.early_writes += remembered(written)
+    if written and func in KNOWN:  # the others are PyTorch's own work, and may write to all of a model
+        note(recording.early_writes, written, tensors)
     result = func(*args, **kwargs)
     with internals.without_torch_functions():
         if versions != list(map(internals.version, read)):
@@ -122,12 +122,19 @@ def _run_everything(recording: "Recording") -> None:
     node, first = recording.node, recording.root.slots
     held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
     given = given_values(node.path(), recording.inputs)
-    recording.early_writes += remembered(x for slot, x in given.items() if node.pending >> slot & 1)
-    values = _make_real(recording, held, node.path(), given)
+    outside = [x for slot, x in given.items() if node.pending >> slot & 1]
+
+    def note_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        targets = [x for x in surely_written(func, args, kwargs) if any(_share_storage(x, y) for y in outside)]
+        note(recording.early_writes, targets, tensors_in((args, kwargs)))
+
+    values = _make_real(recording, held, node.path(), given, note_writes)
     recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
 
 
-def _make_real(recording: "Recording", slots: Sequence[int], path: Sequence[Node], values: dict[int, Any]) -> Any:
+def _make_real(
+    recording: "Recording", slots: Sequence[int], path: Sequence[Node], values: dict[int, Any], before: Any = None
+) -> Any:
     def made(slot: int, tensor: Tensor) -> Tensor:
         if slot not in slots:
             return tensor
@@ -136,7 +143,7 @@ def _make_real(recording: "Recording", slots: Sequence[int], path: Sequence[Node
         return stand_in
 
     with internals.without_torch_functions():
-        replay(path, recording.inputs, values, made)
+        replay(path, recording.inputs, values, made, before)
     return values
 
 

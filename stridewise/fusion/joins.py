@@ -34,7 +34,10 @@ def cat(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -> 
     meta = Meta(shape, strides_in(shape, shared_format(metas)), dtype, device)
     by_torch = Computed(functools.partial(_cat, dim, meta.strides), tuple(x.whole() for x in parts), meta)
     values = tuple(x.value.widen().index for x in parts)
-    return Traced(graph, meta, graph.add(Step("cat", values, compute_dtype(dtype), Joined(dim, sizes, by_torch))))
+    joined = graph.add(Step("cat", values, compute_dtype(dtype), Joined(dim, sizes, by_torch)))
+    for x in tensors:  # the empty ones get gradients too
+        joined = graph.replacing(x.value, joined)
+    return Traced(graph, meta, joined)
 
 
 def _cat(dim: int, strides: Shape, *parts: Tensor) -> Tensor:

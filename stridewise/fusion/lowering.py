@@ -74,8 +74,8 @@ class _Lowering:
 
     def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
         """A task for the outputs, or several if one call cannot hold them."""
-        if not self.histories.may_share_a_node(outputs):
-            return self._add_apart(outputs, reason, "only some results pass a gradient to a tensor that is written")
+        if len(groups := self.histories.by_node(outputs)) > 1:
+            return self._add_apart(groups, reason, "only some results pass a gradient to a tensor that is written")
         may_be_saved = tuple(y.result not in self.uses.overwritable for y in outputs)
         try:
             call, operands = call_of(self.splits, outputs, reduced, may_be_saved)
@@ -83,7 +83,9 @@ class _Lowering:
                 raise TooWide
         except TooWide:
             if len(outputs) > 1:
-                return self._add_apart(outputs, reason, "one call would hold too many windows")
+                half, is_one_shape = len(outputs) // 2, outputs[0].meta.shape == outputs[-1].meta.shape
+                halves = [outputs[:half], outputs[half:]] if is_one_shape else [outputs]
+                return self._add_apart(halves, reason, "one call would hold too many windows")
             index = outputs[0].step
             return self._add_computed(outputs[0], self.graph.steps[index].detail.by_torch, self.splits.reasons[index])
         if self.saves_activations and not call.reduced:
@@ -95,13 +97,11 @@ class _Lowering:
                 self.tasks[outputs[nth]] = _Task(with_unread, (stored[nth], *unread), (outputs[nth],))
         self.tasks |= dict.fromkeys(stored, _Task(self._sharing(call, stored), tuple(operands), tuple(stored), reason))
 
-    def _add_apart(self, outputs: Sequence[Whole], reason: str | None, why: str) -> None:
-        """By shape, or else in halves."""
-        groups = [list(alike) for _, alike in itertools.groupby(outputs, lambda y: y.meta.shape)]
-        first, *rest = groups if len(groups) > 1 else (outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :])
-        self.add_call(first, reason)
-        for group in rest:
-            self.add_call(group, reason or why)
+    def _add_apart(self, groups: Sequence[Sequence[Whole]], reason: str | None, why: str) -> None:
+        """A call for each shape of each group."""
+        calls = [list(alike) for group in groups for _, alike in itertools.groupby(group, lambda y: y.meta.shape)]
+        for nth, outputs in enumerate(calls):
+            self.add_call(outputs, reason or (why if nth else None))
 
     def _sharing(self, call: Call, outputs: Sequence[Whole]) -> Call:
         values = [y._replace(result=None) if y.result in self.uses.private else y for y in outputs]

@@ -59,7 +59,7 @@ def spelling_of(func: Any) -> Spelling | None:
     name, is_getter = name_of(func), getattr(func, "__name__", "") == "__get__"
     if not is_torchs_own(func.__self__ if is_getter else func) and not internals.is_aten_operator(func):
         return None
-    base = "where_method" if func is Tensor.where else name.strip("_")
+    base = "where_method" if func is Tensor.where else "refilled" if name == "fill" else name.strip("_")
     in_place, reflected = name.endswith("_") and not name.startswith("_"), name.startswith("__r") and base != "rshift"
     if name.startswith("__i") and base[1:] in _OF_VALUES:
         base, in_place = base[1:], True
@@ -241,7 +241,8 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "isinf": lambda input: emit("eq", emit("abs", input), math.inf) if _floats(input) else emit("ne", input, input),
     "isfinite": lambda input: emit("lt", emit("abs", input), math.inf) if _floats(input) else emit("eq", input, input),
     "masked_fill": masked_fill,
-    "fill": refilled,
+    "fill": fill,
+    "refilled": refilled,
     "zero": lambda input: fill(input, 0),
     "clamp": _clamp,
     "where": partial(_direct, "where"),

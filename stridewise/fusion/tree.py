@@ -125,8 +125,12 @@ def replay(
     inputs: Sequence[Any],
     values: dict[int, Any],
     made: Callable[[int, Tensor], Tensor] | None = None,
+    before: Callable[[Any, Any, Any], None] | None = None,
 ) -> None:
-    """Make the calls of a path for real, and fill the slots that `values` lacks. `made` may replace each new tensor."""
+    """Make the calls of a path for real, and fill the slots that `values` lacks.
+
+    `made` may replace each new tensor, and `before` is shown each function with its arguments.
+    """
     for node in path:
         if call := node.call:
             numbers = iter([inputs[place] for place in node.places])
@@ -135,6 +139,8 @@ def replay(
                 for device in dict(set(call.autocast) ^ set(autocast_dtypes())):
                     dtype = dict(call.autocast).get(device)
                     stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+                if before:
+                    before(call.func, args, kwargs)
                 returned = call.func(*args, **kwargs)
             for slot, y in zip(node.results, returned if isinstance(node.result, tuple) else [returned], strict=True):
                 if slot not in values:

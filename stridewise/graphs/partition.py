@@ -140,7 +140,9 @@ class _Partition:
     def _region(self, body: list[Node], inputs: Inputs, results: list[Node], before: Node) -> Region:
         steps = [node for node in body if role(node) is Role.COMPUTES and not is_pick(node)]
         private = frozenset(nth for nth, y in enumerate(results) if self.memory[y].is_private)
-        saved_anyway = {nth for nth, y in enumerate(results) if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
+        # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
+        unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
+        saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
         return Region(
             program_of(body, inputs, results),
             Uses(private, frozenset(range(len(results))) - private - saved_anyway),
