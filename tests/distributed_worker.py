@@ -87,6 +87,8 @@ def check_dtensors(mesh, bound):
     swapped = lambda x, w: torch.cat([x[:, 4:] * w[:4], x[:, :4]], 1).T[1:]  # noqa: E731
     check(sw.fuse(swapped), swapped, [rows, whole], True)
     check(sw.fuse(swapped), swapped, [((4, 8), Shard(1)), whole], False)
+    cut = lambda x, y: torch.cat([x, y], 1)[:, 8:] * 2  # noqa: E731
+    check(sw.fuse(cut), cut, [rows, rows], False)
     grouped_heads = [((1, count, 3, 4), Shard(1)) for count in (4, 2)] + [((1, 3, 4), Replicate())] * 2
     scores = lambda turn: lambda *xs: sum(y.sum(1) for y in turn(*xs))  # noqa: E731
     check(scores(sw.fuse(rotary)), scores(rotary), grouped_heads, True)

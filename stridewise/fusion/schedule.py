@@ -10,6 +10,7 @@ from .. import torch_internals as internals
 from ..autograd.derivatives import saved_at_most
 from ..autograd.execution import runner_for
 from ..autograd.function import apply, run_differentiably
+from ..autograd.unread import with_unread
 from ..backends import requested_backend
 from ..formula.call import Call
 from ..formula.eager import evaluate
@@ -73,6 +74,8 @@ class Schedule(NamedTuple):
                 functools.partial(_tell, observe, name),
             )
         if left_to_torch(tensors):
+            if any(stage.work is with_unread for stage in self.stages):  # its zeros would be plain tensors
+                return in_torch()
             try:
                 return self._run(functools.partial(run_on_shards, backend), inputs)
             except NotLocal:
