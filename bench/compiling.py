@@ -15,7 +15,7 @@ from stridewise.models.explanation import planned_calls
 
 from .counted import compiled_for_h100
 
-ROWS = (32, 4096, 1 << 20)
+ROWS = (32, 8192, 1 << 20)
 
 
 def _meta(*shape: int) -> Tensor:
