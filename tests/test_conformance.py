@@ -190,8 +190,8 @@ def check_fused(op, sample):
     if op.name.endswith("rms_norm") and kwargs.get("eps") is None:  # whose default depends on the dtype
         kwargs = kwargs | {"eps": torch.finfo(torch.promote_types(args[0].dtype, torch.float32)).eps}
     exact = results_and_gradients(op, [*map(as_double, args)], {k: as_double(x) for k, x in kwargs.items()}, seeds)
-    if op.name.endswith("norm") and any(gradient is None for gradient in native[1]):  # order 0, where we give zeros
-        assert not ours[1][0].any()
+    if op.name.endswith("norm") and args[0].numel() and any(gradient is None for gradient in native[1]):
+        assert not ours[1][0].any()  # order 0, where we give zeros
         ours = ours[0], native[1]
     assert [gradient is None for gradient in ours[1]] == [gradient is None for gradient in native[1]]
     for got, wanted in zip(ours[0], native[0], strict=True):
