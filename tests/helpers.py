@@ -35,6 +35,11 @@ def doubles(*shapes):
     return [positive(*shape, dtype=torch.float64, grad=True) for shape in shapes]
 
 
+def with_gaps(x):
+    """A copy that PyTorch's scalar CPU code reads. Its vectorized code disagrees about gradients at NaN and -0.0."""
+    return torch.stack([x.detach()] * 2, -1)[..., 0]
+
+
 def compiled(function, **options):
     return torch.compile(function, backend="stridewise", **options)
 

@@ -13,7 +13,7 @@ import stridewise as sw
 from stridewise.formula.dtypes import HALVES, SUPPORTED
 from stridewise.fusion.operands import tensors_in
 
-from .helpers import DEVICE, randn
+from .helpers import DEVICE, randn, with_gaps
 from .known import COMPUTING
 
 pytest.importorskip("expecttest")
@@ -160,9 +160,7 @@ def fused(op):
 
 def as_double(x):
     if torch.is_tensor(x):
-        # With gaps, PyTorch runs its scalar CPU code. Its vectorized code disagrees with that about gradients at NaN.
-        spread = torch.stack([x.detach().double()] * 2, -1)[..., 0]
-        return spread.requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        return with_gaps(x.double()).requires_grad_(x.requires_grad) if x.is_floating_point() else x
     return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
 

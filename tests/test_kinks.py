@@ -13,7 +13,7 @@ import stridewise as sw
 from stridewise.formula import conventions
 from stridewise.formula.operations import OPERATIONS
 
-from .helpers import DEVICE, INF, NAN, run_python, tensor
+from .helpers import DEVICE, INF, NAN, run_python, tensor, with_gaps
 
 POINTS = [0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5, 20.0, INF, -INF, NAN]
 UNARY = "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
@@ -47,17 +47,18 @@ FUNCTIONS = {
 WITHOUT_GRADIENT = {"and", "or", "xor", "lt", "le", "gt", "ge", "eq", "ne", "heaviside", "lshift", "rshift"}
 
 
-def values_and_gradients(function, columns):
-    inputs = [x.clone().requires_grad_() for x in columns]
+def values_and_gradients(function, columns, copy):
+    inputs = [copy(x).requires_grad_() for x in columns]
     result = function(*inputs)
     seed = torch.linspace(-2, 3, result.numel(), dtype=result.dtype, device=result.device)
-    return [result, *torch.autograd.grad(result, inputs, seed)]
+    return [result, *torch.autograd.grad(result, inputs, copy(seed))]
 
 
 def check(function, count, dtype, wrap=sw.fuse):
     columns = torch.tensor(list(itertools.product(POINTS, repeat=count)), dtype=dtype).T
-    found = values_and_gradients(wrap(function), columns.to(DEVICE))
-    for place, (got, wanted) in enumerate(zip(found, values_and_gradients(function, columns), strict=True)):
+    found = values_and_gradients(wrap(function), columns.to(DEVICE), torch.clone)
+    expected = values_and_gradients(function, columns, with_gaps)
+    for place, (got, wanted) in enumerate(zip(found, expected, strict=True)):
         wrong = ~torch.isclose(got.cpu(), wanted, rtol=1e-5, atol=1e-6, equal_nan=True)
         what = f"gradient {place - 1}" if place else "value"
         assert not wrong.any(), f"{what} at {columns.T[wrong].tolist()}: {got.cpu()[wrong]}, not {wanted[wrong]}"
