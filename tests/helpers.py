@@ -80,8 +80,11 @@ def value_and_gradients(function, inputs):
     return result, torch.autograd.grad(result.sin().sum(), inputs)
 
 
-def check_against_float64(ours, reference, inputs, roundings=16):
-    """Outputs, and the gradients of the inputs that require one. Returns both."""
+def check_against_float64(ours, reference, inputs, roundings=16, keep_layout=False):
+    """Outputs, and the gradients of the inputs that require one. Returns both.
+
+    Incoming gradients are contiguous, or with `keep_layout` laid out as the outputs are.
+    """
     exact = [
         x.detach().double().requires_grad_(x.requires_grad) if torch.is_tensor(x) and x.is_floating_point() else x
         for x in inputs
@@ -89,6 +92,8 @@ def check_against_float64(ours, reference, inputs, roundings=16):
     leaves, exact_leaves = ([x for x in tensors_in(group) if x.requires_grad] for group in (inputs, exact))
     outputs = tensors_in(ours(*inputs))
     seeds = [positive(*y.shape, dtype=y.dtype) for y in outputs]
+    if keep_layout:
+        seeds = [torch.empty_like(y).copy_(seed) for y, seed in zip(outputs, seeds, strict=True)]
     gradients = torch.autograd.grad(outputs, leaves, seeds) if leaves else ()
     with Terms() as terms:
         wanted = tensors_in(reference(*exact))

@@ -83,8 +83,10 @@ def test_values_and_gradients(monkeypatch, launches, feature, seed):
     multiprocessors = 4 if seed % 2 else 132
     monkeypatch.setattr(explanation, "H100_MULTIPROCESSORS", multiprocessors)
     monkeypatch.setattr(compiler, "multiprocessors", lambda device: multiprocessors)
-    inputs = drawn(feature, seed, fused)
-    check_against_float64(fused, expression, [x.detach().requires_grad_() for x in inputs])
+    inputs = [x.detach().requires_grad_() for x in drawn(feature, seed, fused)]
+    (output,), _ = check_against_float64(fused, expression, inputs)
+    if not output.is_contiguous():  # the plan that `drawn` saw takes a gradient laid out as the output is
+        check_against_float64(fused, expression, inputs, keep_layout=True)
     assert any(feature in features(launch) for launch in launches)
 
 

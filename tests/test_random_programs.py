@@ -30,6 +30,14 @@ def gradients(values, inputs):
     return torch.autograd.grad(total, inputs, create_graph=True, allow_unused=True, materialize_grads=True)
 
 
+def batched(function, inputs):
+    """None if it raises: a program drawn for one input may have a view or a class that the batch does not allow."""
+    try:
+        return torch.vmap(function, -1)(*(torch.stack([x, 2 * x]).movedim(0, -1) for x in inputs))
+    except (RuntimeError, IndexError):
+        return None
+
+
 def check(seed, transforms):
     source, plain, inputs = random_program(seed, DEVICE)
     found = []
@@ -40,7 +48,7 @@ def check(seed, transforms):
             found.append([layouts(outputs, inputs), outputs, first, gradients(first, inputs)])
             if transforms and "add_" not in source:
                 found[-1].append(torch.func.jvp(function, tuple(inputs), tuple(x.cos() for x in inputs)))
-                found[-1].append(torch.vmap(function, -1)(*(torch.stack([x, 2 * x]).movedim(0, -1) for x in inputs)))
+                found[-1].append(batched(function, inputs))
         assert found[0][0] == found[1][0]
         assert_close(found[0][1:], found[1][1:])
     except Exception as error:
