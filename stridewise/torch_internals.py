@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils.checkpoint import _StopRecomputationError
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
@@ -23,6 +24,7 @@ ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 below_autograd = torch._C._AutoDispatchBelowAutograd
 without_torch_functions = torch._C.DisableTorchFunction
+without_transforms = torch._C._DisableFuncTorch
 with_torch_functions = torch._C._EnableTorchFunction
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 unwrap_if_transform_ended = _functorch.unwrap_if_dead
@@ -35,6 +37,8 @@ pop_function_mode = torch._C._pop_torch_function_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # False inside a custom `Function`'s forward, where `no_grad` leaves it alone.
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+autograd_nodes_made = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]  # by this thread
+RecomputationDone = _StopRecomputationError  # no error, but how a checkpoint stops once it has all that was saved
 # As they appear in Dynamo's graphs.
 _VIEW_ATTRIBUTES = {"T": "numpy_T", "mT": "mT", "H": "matrix_H", "mH": "mH"}
 traced_attributes = {getattr(torch.ops.aten, op): name for name, op in _VIEW_ATTRIBUTES.items()}  # from torch 2.14
@@ -85,7 +89,7 @@ def unobserved() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _unobserved() -> Iterator[None]:
-    with torch._C._DisableFuncTorch(), without_torch_functions(), _disable_current_modes():
+    with without_transforms(), without_torch_functions(), _disable_current_modes():
         yield
 
 
@@ -125,6 +129,10 @@ def is_wrapping_for_vmap(frame: FrameType) -> bool:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def below_transforms(tensor: Tensor) -> Tensor:

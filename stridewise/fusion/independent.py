@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from .early_writes import note
+from .journal import surely_written
 from .operands import tensors_in
 from .refusal import custom_function, refuse, refuse_without_grad
-from .spellings import KNOWN, name_of
+from .spellings import name_of
 from .stand_ins import StandIn
 from .tree import Node, given_values, replay
 
@@ -50,7 +50,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     ):
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
-        return func(*args, **kwargs)
+        return recording.journal.call(func, args, kwargs)
     make_writes_seen(recording, tensors)
     settle(recording)
     written = surely_written(func, args, kwargs)
@@ -60,9 +60,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
             _run_everything(recording)
             read = [x for x in _still_needed(recording) if not any(_share_storage(x, y) for y in written)]
         versions = list(map(internals.version, read))
-    if written and func in KNOWN:  # the others are PyTorch's own work, and may write to all of a model
-        note(recording.early_writes, written, tensors)
-    result = func(*args, **kwargs)
+    result = recording.journal.call(func, args, kwargs)
     with internals.without_torch_functions():
         if versions != list(map(internals.version, read)):
             refuse(_READ_BEFORE)
@@ -83,12 +81,12 @@ def _inside_a_function(
         refuse_without_grad()
     values: dict[int, Any] = dict(recording.real)
     with internals.without_torch_functions():
-        replay(_computing(recording, slots), recording.inputs, values)
+        replay(_computing(recording, slots), recording.inputs, values, recording.journal)
         writes = any(type(x) is StandIn for x in surely_written(func, args, kwargs))
         if writes or any(values[x.slot].requires_grad for x in stand_ins):
             refuse_without_grad()
     args, kwargs = internals.tree_map_only(StandIn, lambda x: values[x.slot], (args, kwargs))
-    return func(*args, **kwargs)
+    return recording.journal.call(func, args, kwargs)
 
 
 def depends_on_arguments(recording: "Recording", tensors: Sequence[Tensor]) -> bool:
@@ -121,20 +119,11 @@ def _run_everything(recording: "Recording") -> None:
     """In PyTorch, in the function's order. The recording starts afresh."""
     node, first = recording.node, recording.root.slots
     held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
-    given = given_values(node.path(), recording.inputs)
-    outside = [x for slot, x in given.items() if node.pending >> slot & 1]
-
-    def note_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        targets = [x for x in surely_written(func, args, kwargs) if any(_share_storage(x, y) for y in outside)]
-        note(recording.early_writes, targets, tensors_in((args, kwargs)))
-
-    values = _make_real(recording, held, node.path(), given, note_writes)
+    values = _make_real(recording, held, node.path(), given_values(node.path(), recording.inputs))
     recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
 
 
-def _make_real(
-    recording: "Recording", slots: Sequence[int], path: Sequence[Node], values: dict[int, Any], before: Any = None
-) -> Any:
+def _make_real(recording: "Recording", slots: Sequence[int], path: Sequence[Node], values: dict[int, Any]) -> Any:
     def made(slot: int, tensor: Tensor) -> Tensor:
         if slot not in slots:
             return tensor
@@ -143,7 +132,7 @@ def _make_real(
         return stand_in
 
     with internals.without_torch_functions():
-        replay(path, recording.inputs, values, made, before)
+        replay(path, recording.inputs, values, recording.journal, made)
     return values
 
 
@@ -193,14 +182,6 @@ def _still_needed(recording: "Recording") -> list[Tensor]:
             slots |= earlier.reads
         node.needed = tuple(slot for slot in recording.real if slots >> slot & 1)
     return tensors_in(recording.inputs[: recording.root.inputs]) + [recording.real[slot] for slot in node.needed]
-
-
-def surely_written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """What a call is sure to write to. The version counters catch the rest, afterwards."""
-    name = getattr(func, "__name__", "")
-    by_operator = name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
-    by_name = (name.endswith("_") and not name.endswith("__")) or name in ("__setitem__", "__set__", "setattr")
-    return tensors_in((args[:1] if by_operator or by_name or kwargs.get("inplace") else (), kwargs.get("out")))
 
 
 def _share_storage(a: Tensor, b: Tensor) -> bool:

@@ -21,7 +21,7 @@ from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled, 
 from . import independent
 from .builder import Builder
 from .chance import new_seed, random_integers
-from .early_writes import EarlyWrites
+from .journal import Journal
 from .observer import observer
 from .operands import autocast_dtypes, has_symbolic_sizes, tensors_in, unsupported
 from .refusal import Unknown, refuse, refuse_without_grad, users_line
@@ -88,7 +88,7 @@ class Recording(TorchFunctionMode):
         self.is_traced = False
         self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
         self.kept: list[Tensor] = []  # so that their ids stay theirs
-        self.early_writes: EarlyWrites = {}
+        self.journal = Journal()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         push_function_mode(self)
@@ -109,7 +109,7 @@ class Recording(TorchFunctionMode):
             for slot in self.held():
                 vars(self.release(slot))["recording"] = ENDED
         self.inputs, self.nested, self.builder, self.level, self.is_traced = [], (), None, 0, False
-        self.early_writes = {}
+        self.journal = Journal()
         if self.real or self.kept or self.draws:
             self.slots, self.real, self.draws, self.kept = {}, {}, {}, []
         _idle.append(self)

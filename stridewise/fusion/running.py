@@ -15,7 +15,7 @@ from ..backends import requested_backend
 from ..cache import Section
 from ..torch_internals import is_intercepted
 from . import independent
-from .early_writes import undo
+from .journal import Journal
 from .lowering import Uses, lower
 from .observer import observer
 from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
@@ -71,7 +71,7 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
             return function(*args, **kwargs)
 
     recording = begin(tensors, signatures, nested)
-    early_writes = recording.early_writes
+    journal = recording.journal
     try:
         for place, slot in places:
             values[place] = recording.stand_ins[slot]
@@ -94,15 +94,15 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
         key = node, wanted, backend, _constant(inputs) if node.pending else _NONE
         leaf = _known_leaf(key) or keep(_leaves, key, _new_leaf(recording, *key[1:], signatures is not None))
-    except Exception:
-        undo(early_writes)
+    except Exception as error:
+        journal.undo(error)
         raise
     finally:
         recording.end()
     try:
         outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
-    except Exception:
-        undo(early_writes)
+    except Exception as error:
+        journal.undo(error)
         raise
     return rebuild(outputs) if rebuild else outputs[0]
 
@@ -191,8 +191,12 @@ def _bound(
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
     """The function's own torch calls."""
-    values = given_values(node.path(), inputs)
-    replay(node.path(), inputs, values)
+    values, journal = given_values(node.path(), inputs), Journal()
+    try:
+        replay(node.path(), inputs, values, journal)
+    except Exception as error:
+        journal.undo(error)
+        raise
     return [values[slot] for slot in wanted]
 
 

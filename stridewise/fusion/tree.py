@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..cache import Section
+from .journal import Journal
 from .operands import autocast_dtypes
 from .tensor_graph import Meta, NumberRule
 
@@ -124,13 +125,10 @@ def replay(
     path: Sequence[Node],
     inputs: Sequence[Any],
     values: dict[int, Any],
+    journal: Journal,
     made: Callable[[int, Tensor], Tensor] | None = None,
-    before: Callable[[Any, Any, Any], None] | None = None,
 ) -> None:
-    """Make the calls of a path for real, and fill the slots that `values` lacks.
-
-    `made` may replace each new tensor, and `before` is shown each function with its arguments.
-    """
+    """Make the calls of a path for real, and fill the slots that `values` lacks. `made` may replace new tensors."""
     for node in path:
         if call := node.call:
             numbers = iter([inputs[place] for place in node.places])
@@ -139,9 +137,7 @@ def replay(
                 for device in dict(set(call.autocast) ^ set(autocast_dtypes())):
                     dtype = dict(call.autocast).get(device)
                     stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-                if before:
-                    before(call.func, args, kwargs)
-                returned = call.func(*args, **kwargs)
+                returned = journal.call(call.func, args, kwargs)
             for slot, y in zip(node.results, returned if isinstance(node.result, tuple) else [returned], strict=True):
                 if slot not in values:
                     values[slot] = made(slot, y) if made else y

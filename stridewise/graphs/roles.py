@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from .. import torch_internals as internals
 from ..cache import Section
-from ..fusion.independent import surely_written
+from ..fusion.journal import surely_written
 from ..fusion.operands import tensors_in, unsupported
 from ..fusion.recording import begin
 from ..fusion.rewrites import DRAWS
