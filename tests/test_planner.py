@@ -54,13 +54,12 @@ def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_lengths_up_to_1024_share_a_few_kernels(name):
-    lengths = [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
-    for group in launches(OPERATIONS[name](4096, n) for n in lengths):
-        # All formulas share the kernels that finish a sum.
-        assert 0 < kernel_count(launch for launch in group if launch.tiling.kind != "finish") <= 12
+    lengths = [*range(1, 140), *range(140, 1016, 13), *range(504, 520), *range(1016, 1025)]
+    for group in launches(OPERATIONS[name](8192, n) for n in lengths):
+        assert 0 < kernel_count(group) <= 12
 
 
-@pytest.mark.parametrize("rows", [256, 1024, 8192, 1 << 16])
+@pytest.mark.parametrize("rows", [256, 1024, 8192, 1 << 20])
 def test_a_product_with_a_row_needs_at_most_12_kernels_for_both_ways(rows):
     lengths = [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
     forward, backward = launches((sw.mul, [meta(rows, n), meta(n)]) for n in lengths)
@@ -86,7 +85,7 @@ def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
 
 @pytest.mark.parametrize("width", [65, 197, 255, 257, 577, 1023])
 def test_odd_rows_of_a_softmax_are_wide_and_fill_about_half_of_their_tile(width):
-    for (launch,) in launches([(sw.softmax, [meta(8192, width)])]):
+    for (launch,) in launches([(sw.softmax, [meta(16384, width)])]):
         assert launch.access_bytes == 16 and launch.tiling.column_tile < 2 * (width + 8)
 
 

@@ -174,7 +174,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             and not is_shifted
             and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True))
         ):
-            multiple = math.gcd(size, space.lanes)
+            multiple = math.gcd(size, max(widths))
             vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
             # Coordinates that are found once for many rows, or in a short launch, are not worth another compilation.
             is_cheap = (axis is tiling.columns and tiling.rows) or space.is_small()

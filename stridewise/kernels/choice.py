@@ -73,8 +73,11 @@ def choose_finish(space: Space) -> Tiling:
     rows = summed_by(space.dims, (-1,))
     columns, tuning = without(space.dims, rows), TABLE["finish"]
     area, run = area_of("finish", space), tuning.run_bytes // space.itemsize
-    # Narrow tiles give enough programs.
-    width = area // _FEW_PARTS if length(rows) <= 2 * _FEW_PARTS else run if length(rows) <= 4 * length(columns) else 1
+    parts, width = length(rows), run
+    if parts <= 2 * _FEW_PARTS and length(columns) > area:  # the usual tile would make many programs, mostly idle
+        width = area // _FEW_PARTS
+    elif parts > 4 * max(length(columns), area // run):  # narrow tiles give enough programs
+        width = 1
     return Tiling("finish", (), rows, columns, area // width, width, tuning.warps, parts=1)
 
 

@@ -17,7 +17,7 @@ from .choice import choose_finish, choose_map, choose_sum, is_worth_its_partial_
 from .packing import packed
 from .passes import Pass, passes
 from .row_choice import choose_rows
-from .space import Axis, Dim, Port, Space, is_constant, merged
+from .space import Axis, Dim, Port, Space, is_constant, length, merged
 from .tiling import Tiling
 from .work import Memory, Placed, Work, moving_strides
 
@@ -237,20 +237,22 @@ def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]]) -> Launch:
 
 def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, Axis]:
     """Give a port the strides of a dense scratch tensor. Also returns the space that finishes its sum."""
-    remaining: list[Dim] = []
+    tiles, chunks, batch, kept = programs[:1], programs[1:2], programs[2:], tiling.kept_columns(port)
+    stored = [
+        *(tiling.columns if kept is None else kept),
+        *(() if (sums_rows := is_constant(tiling.rows, port)) else tiling.rows),
+        *(() if kept is None else tiles),
+        *(chunks if sums_rows else ()),
+        *batch,
+    ]
+    if stored[0].strides[port]:  # Side by side, the output's dimensions merge, and more sums share a finishing kernel.
+        stored.sort(key=lambda dim: not dim.strides[port])
+    steps = {id(dim): length(stored[:place]) for place, dim in enumerate(stored)}
 
-    def stored(axis: Axis) -> Axis:
-        dims = []
-        for size, strides in axis:
-            step = remaining[-1].strides[0] * remaining[-1].size if remaining else 1
-            remaining.append(Dim(size, (step, strides[port])))
-            dims.append(Dim(size, (*strides[:port], step, *strides[port + 1 :])))
-        return tuple(dims)
+    def moved(axis: Axis) -> Axis:
+        return tuple(
+            Dim(dim.size, (*dim.strides[:port], steps.get(id(dim), 0), *dim.strides[port + 1 :])) for dim in axis
+        )
 
-    rows, columns, tiles, chunks = tiling.rows, tiling.columns, programs[:1], programs[1:2]
-    sums_rows, kept = is_constant(rows, port), tiling.kept_columns(port)
-    columns = stored(columns) if kept is None else stored(kept) + columns[len(kept) :]
-    rows = rows if sums_rows else stored(rows)
-    tiles, chunks = (tiles if kept is None else stored(tiles)), (stored(chunks) if sums_rows else chunks)
-    batch = stored(programs[2:])
-    return tiling._replace(batch=batch, rows=rows, columns=columns), tiles + chunks + batch, merged(remaining)
+    tiling = tiling._replace(batch=moved(batch), rows=moved(tiling.rows), columns=moved(tiling.columns))
+    return tiling, moved(programs), merged([Dim(dim.size, (steps[id(dim)], dim.strides[port])) for dim in stored])

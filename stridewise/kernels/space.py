@@ -13,6 +13,7 @@ from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
 _SMALL = 1 << 18  # elements, which are less than a tile for each multiprocessor
+_WAVE = 1 << 21  # elements, which are a vector of halves for each thread that an H100 runs at once
 
 
 class Port(NamedTuple):
@@ -94,6 +95,10 @@ class Space:
     def is_small(self, padding: float = 1) -> bool:
         """Whether the launch costs more than any layout, even with this many times the elements."""
         return length(self.dims) * padding <= _SMALL
+
+    def is_one_wave(self, padding: float) -> bool:
+        """Whether all of its programs run at once, even with this many times the elements."""
+        return self.is_small(padding * _SMALL / _WAVE)
 
     @cached_property
     def large(self) -> list[int]:

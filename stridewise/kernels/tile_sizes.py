@@ -10,7 +10,7 @@ STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it ne
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _MIN_FOLDED_ROWS = 32  # which fill a tile's other side
-_COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
+_COMMON_SIDE, _COMMON_SHIFTED = 64, 256  # of a tile, which shorter rows share while their padding costs nothing
 
 
 def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
@@ -62,7 +62,8 @@ def peeled(kind: str, space: Space) -> Tiling | None:
     if rows[0].strides[lead] != 1 or rows[0].size < WARP * space.lanes // 2:
         return None
     tiling = tiled(kind, space, batch, rows, ())
-    tile = _least_padding(rows[0].size, tiling.row_tile, WARP * space.lanes)
+    least = WARP * space.lanes  # which all short runs share
+    tile = least if rows[0].size <= 4 * least else _least_padding(rows[0].size, tiling.row_tile, least)
     warps = min(tiling.warps, max(1, tiling.warps * tile // _area(kind, space)))
     return tiling._replace(row_tile=tile, column_tile=1, warps=warps, peeled=lead)
 
@@ -79,7 +80,8 @@ def shifted(kind: str, space: Space) -> Tiling | None:
     reach, area = columns[0].size + lanes, area_of(kind, space) if space.reduced else _area(kind, space)
     fewest = lanes if keeps and space.summed else 1
     if space.reduced:
-        tile = max(_COMMON_SIDE, next_power_of_2(reach))
+        least = _COMMON_SHIFTED if space.is_one_wave(_COMMON_SHIFTED / columns[0].size) else _COMMON_SIDE
+        tile = max(least, next_power_of_2(reach))
     else:  # a row may span several tiles, which overlap by at most a sixteenth
         tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
     tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
@@ -89,7 +91,7 @@ def shifted(kind: str, space: Space) -> Tiling | None:
 
 def coarse_side(space: Space, size: int) -> int:
     """A side of a tile. Each is another kernel to compile, so up to 256 they are powers of 4."""
-    least = _COMMON_SIDE if space.is_small(_COMMON_SIDE / size) else 16 if space.is_small() else 4
+    least = _COMMON_SIDE if space.is_one_wave(_COMMON_SIDE / size) else 16 if space.is_small() else 4
     side = max(least, next_power_of_2(size))
     return side * 2 if side < 256 and side.bit_length() % 2 == 0 else side
 

@@ -63,9 +63,9 @@ class Tiling(NamedTuple):
         return ceil_div(self.row_tile * self.column_tile, self.warps * WARP)
 
     def loops(self, space: Space) -> bool:
-        """A short launch that sums is not worth compiling a second time, without the loop."""
-        is_short_sum = self.kind == "finish" or (bool(space.summed) and length(space.dims) <= _MEDIUM)
-        return self.steps > self.chunks or is_short_sum
+        """A short launch or run that sums is not worth compiling a second time, without the loop."""
+        is_short = length(space.dims) <= _MEDIUM or (self.peeled is not None and self.warps == 1)
+        return self.steps > self.chunks or self.kind == "finish" or (bool(space.summed) and is_short)
 
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
@@ -85,12 +85,14 @@ class Tiling(NamedTuple):
         is_short = bool(self.rows) and space.dims[0].size <= (_SHORT_REDUCED if space.reduced else _SHORT)
         if self.kind == "finish" or (is_small and is_short):
             return 1
-        is_moved_once = self.kind == "sum_across" and len(self.columns) > 1 and is_constant(self.rows, port)
-        if port not in space.large and (is_moved_once or not self.is_any_wide(space)):
-            return 1
         width = self._possible_width(space, port)
-        is_partial = width < min(space.lanes, space.ports[port].aligned_elements)
-        return 1 if is_partial and (is_small or is_short) else width
+        if width < min(space.lanes, space.ports[port].aligned_elements):  # part of a vector
+            is_fairly_short = bool(space.reduced) and space.dims[0].size <= 2 * _SHORT_REDUCED
+            width = min(width, 1 if is_small or is_short else 2 if is_fairly_short else width)
+        if port in space.large:
+            return width
+        is_moved_once = self.kind == "sum_across" and len(self.columns) > 1 and is_constant(self.rows, port)
+        return 1 if is_moved_once else min(width, max(self.access_width(space, large) for large in space.large))
 
     def is_any_wide(self, space: Space) -> bool:
         return any(self.access_width(space, port) > 1 for port in space.large)
