@@ -70,6 +70,10 @@ def is_transformed() -> bool:
     return _transforms_active() or forward_ad._current_level >= 0
 
 
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_traced() -> bool:
     """Whether something that cannot see a kernel launch is recording torch operations."""
     return (
@@ -119,8 +123,19 @@ def has_autocast(operator: str, device_type: str) -> bool:
 
 def changes_metadata(operator: str) -> bool:
     """Whether it is the name of an ATen operator such as `unsqueeze_`."""
-    overloads = getattr(torch.ops.aten, operator, None) if operator.endswith("_") and operator[0] != "_" else None
-    return overloads is not None and any(torch.Tag.inplace_view in getattr(overloads, x).tags for x in overloads)
+    return any(torch.Tag.inplace_view in x.tags for x in _in_place_overloads(operator))
+
+
+def written_arguments(func: Any) -> list[tuple[int, str]]:
+    """The places and names of those that an operator declares it writes. Empty for any other function."""
+    is_overload = isinstance(func, torch._ops.OpOverload)
+    schemas = [x._schema for x in ([func] if is_overload else _in_place_overloads(getattr(func, "__name__", "")))]
+    return [(place, x.name) for schema in schemas for place, x in enumerate(schema.arguments) if x.is_write]
+
+
+def _in_place_overloads(operator: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, operator, None) if operator.endswith("_") and operator[:2] != "__" else None
+    return [] if packet is None else [getattr(packet, name) for name in packet.overloads()]
 
 
 def is_wrapping_for_vmap(frame: FrameType) -> bool:
@@ -139,6 +154,12 @@ def below_transforms(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
+
+
+def is_differentiated_by_a_transform(tensor: Tensor) -> bool:
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return _functorch.is_gradtrackingtensor(tensor)
 
 
 def hides_data(tensor: Tensor) -> bool:
@@ -181,11 +202,15 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_lazy_zeros(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
 def materialized(tensor: Tensor) -> Tensor:
     """The tensor with all of its values in memory: PyTorch keeps negations and zeros lazily."""
     if tensor.layout != torch.strided:
         return tensor.to_dense()
-    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+    return tensor.clone() if is_lazy_zeros(tensor) or tensor.is_neg() else tensor
 
 
 def saved_tensor_hooks_active() -> bool:

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import stridewise as sw
 
-from .helpers import DEVICE, assert_equal, other_work, positive, tensor
+from .helpers import DEVICE, assert_equal, positive, tensor
 
 
 def fail_after(write, state):
@@ -80,6 +80,8 @@ WRITES = {
     "inplace": lambda s: torch.nn.functional.rrelu(s.neg_(), training=True, inplace=True),
     "foreach": lambda s: torch._foreach_add_([s[0], s[1]], 1),
     "reshaping": lambda s: s.unsqueeze_(0).cumsum_(1),
+    "swapping": lambda s: s.swapaxes_(0, 1),
+    "overload": torch.ops.aten.normal_.default,
 }
 
 
@@ -178,7 +180,9 @@ def test_the_functions_own_tensors_are_neither_copied_nor_taken_back(new):
             raise ValueError
         return x * kept[-1]
 
-    assert not [name for name in other_work(lambda: function(x, False)) if "clone" in name]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        function(x, False)
+    assert not [event for event in profile.events() if event.name == "aten::clone" and event.cpu_parent is None]
     with pytest.raises(ValueError, match=r"^$"):
         function(x, True)
     assert ((kept[-1] >= -2) & (kept[-1] <= -1)).all()
@@ -201,3 +205,112 @@ def test_a_checkpoint_that_stops_early_keeps_what_it_recomputed(backend):
         return torch.autograd.grad(first.sum(), x)
 
     assert_equal(gradient(sw.fuse), gradient(lambda function: function))
+
+
+def test_a_selective_checkpoint_does_not_see_the_copies():
+    def gradient(wrap):
+        weight, x, state = torch.ones(3, 3, device=DEVICE), torch.ones(3, device=DEVICE, requires_grad=True), {}
+
+        def function(x):
+            if not state:  # so it is the function's own in the forward alone
+                state["noise"] = torch.empty_like(weight)
+            return x * torch.mm(state["noise"].normal_(), weight).cumsum(0)
+
+        torch.manual_seed(0)
+        contexts = create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+        y = checkpoint(wrap(function), x, use_reentrant=False, context_fn=lambda: contexts)
+        return torch.autograd.grad(y.sum(), x)
+
+    torch.testing.assert_close(gradient(sw.fuse), gradient(lambda function: function))
+
+
+@pytest.mark.parametrize("size", [0, 2])
+@pytest.mark.parametrize(
+    "write", [lambda s: s.resize_(7).zero_(), lambda s: torch.cumsum(positive(7), 0, out=s.resize_(0))]
+)
+def test_a_resized_tensor_regains_its_shape_and_values(write, size):
+    state = positive(size)
+    before = state.clone()
+    fail_after(write, state)
+    assert_equal(state, before)
+
+
+def test_an_empty_destination_stays_empty():
+    state = positive(0)
+    fail_after(lambda s: torch.cumsum(positive(3), 0, out=s), state)
+    assert state.shape == (0,)
+
+
+@pytest.mark.parametrize("kind", ["fused", "foreach"])
+def test_an_optimizer_regains_all_of_its_state(kind):
+    weight = torch.nn.Parameter(positive(3))
+    weight.grad = positive(3)
+    optimizer = torch.optim.Adam([weight], **{kind: True})
+    optimizer.step()
+    before = copy.deepcopy((weight, optimizer.state[weight]))
+    fail_after(lambda _: optimizer.step(), weight)
+    assert_equal((weight, optimizer.state[weight]), before)
+
+
+def test_what_was_stored_away_has_the_values_that_the_function_saw():
+    state, kept = positive(3), []
+    before = state.clone()
+
+    def function(x):
+        kept.append(state.unsqueeze_(0).cumsum_(1)[0, 1] * 2)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        sw.fuse(function)(positive(2))
+    assert_equal((state, kept), (before, [before[:2].sum() * 2]))
+
+
+REFUSED = {
+    "view": lambda h: sw.fuse(lambda x: x * h.chunk(2)[0].cumsum_(0))(positive(2)),
+    "overlap": lambda h: sw.fuse(lambda x, y: x.add_(y))(h[1:], h[:-1]),
+    "shape": lambda h: sw.fuse(lambda x: h.index_add_(0, tensor([0]), positive(3, 3)))(positive(2)),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_write_that_pytorch_refuses_leaves_the_graph_usable(name):
+    leaf = positive(4, grad=True)
+    saved = leaf.exp()
+    with pytest.raises((RuntimeError, IndexError), match=r"view|single memory location|[Ii]ndex|source"):
+        REFUSED[name](saved)
+    assert saved._version == 0
+    assert_equal(torch.autograd.grad(saved.sum(), leaf), (saved.detach(),))
+
+
+def test_a_write_that_cannot_be_taken_back_is_noted_on_the_error():
+    other, state, weight = positive(2), positive(2).expand(2, 2).detach(), positive(2, grad=True)
+    before = other.clone()
+
+    def function(x):
+        other.normal_()
+        state[[0]] = weight
+        raise KeyError
+
+    with pytest.warns(UserWarning, match="expanded"), pytest.raises(KeyError, match="could not take back"):
+        sw.fuse(function)(positive(2))
+    assert_equal(other, before)
+
+
+def test_a_view_of_a_sparse_tensor_is_left_to_pytorch():
+    sparse = tensor([1.0, 2.0]).to_sparse()
+    values = sparse.values()
+    with forward_ad.dual_level():
+        sw.fuse(lambda x: x * values.cumsum_(0))(positive(2))
+    assert sparse.to_dense().tolist() == [1, 3]
+
+
+def test_derivatives_of_torch_func_are_taken_back():
+    def recovering(x):
+        state = x * 3
+        with pytest.raises(ZeroDivisionError):
+            sw.fuse(lambda: (state.cumsum_(0), 1 / 0))()
+        return state
+
+    x, tangent = positive(2), positive(2)
+    assert_equal(torch.func.jvp(recovering, (x,), (tangent,)), (x * 3, tangent * 3))
+    assert_equal(torch.func.vjp(recovering, x)[1](tangent), (tangent * 3,))

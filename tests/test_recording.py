@@ -182,6 +182,29 @@ def test_a_captured_tensor_may_be_written_before_or_after_it_is_read():
     assert (count.item(), x.item()) == (0, 2)
 
 
+@pytest.mark.parametrize("replace", [torch.Tensor.set_, torch.utils.swap_tensors])
+def test_a_captured_tensor_may_be_given_other_storage_only_before_it_is_read(replace):
+    state, x = tensor([1.0, 2.0]), tensor([1.0])
+    assert sw.fuse(lambda x: (replace(state, tensor([3.0])), x * state)[1])(x).tolist() == [3]
+    with pytest.raises(NotImplementedError, match="change of a tensor's storage"):
+        sw.fuse(lambda x: (x * state, replace(state, tensor([4.0, 5.0])))[0])(x)
+
+
+def test_a_lazy_module_may_take_its_shape_inside():
+    layer, constant, x = torch.nn.LazyLinear(2, device=DEVICE), tensor([1.0, 2.0, 3.0]), tensor([2.0])
+    assert_close(sw.fuse(lambda x: x * layer(constant))(x), x * layer(constant))
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.sgn])  # the latter's gradient is zeros without memory
+def test_a_gradient_that_does_not_depend_on_the_arguments_may_be_taken_inside(function):
+    weight, x = tensor([1.0, 2.0]).requires_grad_(), tensor([3.0])
+
+    def scaled(x):
+        return x * torch.autograd.grad(function(weight).sum(), weight)[0].cumsum(0)
+
+    assert_close(sw.fuse(scaled)(x), scaled(x))
+
+
 def test_grad_mode_is_the_callers_or_the_functions_own(backend):
     def partly(x):
         frozen = x * 2

@@ -51,6 +51,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
         return recording.journal.call(func, args, kwargs)
+    check_addresses(recording)
     make_writes_seen(recording, tensors)
     settle(recording)
     written = surely_written(func, args, kwargs)
@@ -65,8 +66,16 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
         if versions != list(map(internals.version, read)):
             refuse(_READ_BEFORE)
     for x in written:  # its shape may have changed
-        recording.slots.pop(id(x), None)
+        recording.addresses.pop(recording.slots.pop(id(x), -1), None)
     return result
+
+
+def check_addresses(recording: "Recording") -> None:
+    """No torch function mode sees `set_` or `swap_tensors`, after which a kernel would misread the tensor."""
+    with internals.without_torch_functions():
+        for slot, address in recording.addresses.items():
+            if recording.real[slot].data_ptr() != address:
+                refuse("a change of a tensor's storage, as by `set_`, after the function has read it")
 
 
 def _inside_a_function(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import torch_internals as internals
 from ..backends import requested_backend
@@ -62,6 +63,8 @@ def unsupported(operands: Sequence[Any]) -> str | None:
             return f"no kernel takes {getattr(x, 'dtype', 'complex numbers')}"
         if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
             return f"no kernel takes {'nested tensors' if x.is_nested else x.layout}"
+        if isinstance(x, UninitializedTensorMixin):
+            return "a lazy module's tensor has no shape yet"
     return None
 
 

@@ -88,6 +88,7 @@ class Recording(TorchFunctionMode):
         self.is_traced = False
         self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
         self.kept: list[Tensor] = []  # so that their ids stay theirs
+        self.addresses: dict[int, int] = {}  # of the ordinary tensors in `real` when they were met, by slot
         self.journal = Journal()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -111,7 +112,7 @@ class Recording(TorchFunctionMode):
         self.inputs, self.nested, self.builder, self.level, self.is_traced = [], (), None, 0, False
         self.journal = Journal()
         if self.real or self.kept or self.draws:
-            self.slots, self.real, self.draws, self.kept = {}, {}, {}, []
+            self.slots, self.real, self.addresses, self.draws, self.kept = {}, {}, {}, {}, []
         _idle.append(self)
 
     def held(self) -> list[int]:
@@ -195,8 +196,7 @@ class Recording(TorchFunctionMode):
             return func(*args, **kwargs)
         if (
             name in _OF_THE_OBJECT
-            and func.__name__ != "__set__"
-            and args
+            and func.__name__ in ("__get__", "__repr__")  # and not `torch.autograd.grad`
             and (given := self._given(args[0])) is not None
         ):
             if name != "grad":
@@ -228,7 +228,7 @@ class Recording(TorchFunctionMode):
         """All that was recorded has now been run. These real tensors, which it made or wrote, count as arguments."""
         self.kept += dependent
         self.nested = {*self.nested, *map(id, dependent)}
-        self.node, self.builder, self.slots, self.real = self.root, None, {}, {}
+        self.node, self.builder, self.slots, self.real, self.addresses = self.root, None, {}, {}, {}
         del self.inputs[self.root.inputs :]
 
     def _pattern(self, x: Any, spelling: Spelling, numbers: list[Any]) -> Pattern:
@@ -260,10 +260,13 @@ class Recording(TorchFunctionMode):
             return tensor.slot
         if (slot := self.slots.get(id(tensor))) is None:
             is_argument = id(tensor) in self.nested
-            key = (self.node, is_argument, self._signature((tensor,)))
+            ordinary = not self.is_traced and signature((tensor,))
+            key = (self.node, is_argument, ordinary or (self.described(tensor),))
             slot = self.slots[id(tensor)] = self.node.slots
             self.node = _known_node(key) or keep(nodes, key, self.node.with_inputs([self.meta_of(tensor)], is_argument))
             self.real[slot] = tensor
+            if ordinary:
+                self.addresses[slot] = tensor.data_ptr()
             self.inputs.append(tensor)
             self.grow()
         return slot
@@ -271,15 +274,12 @@ class Recording(TorchFunctionMode):
     def add_settled(self, tensors: dict[int, Tensor]) -> None:
         """What these slots stood for has been computed."""
         slots, values = tuple(tensors), tuple(tensors.values())
-        key = (self.node, slots, self._signature(values))
+        key = (self.node, slots, (not self.is_traced and signature(values)) or tuple(map(self.described, values)))
         self.node = _known_node(key) or keep(nodes, key, self.node.with_settled(slots))
         self.inputs += values
         self.real |= tensors
         self.slots |= {id(tensor): slot for slot, tensor in tensors.items()}
         self.builder = None
-
-    def _signature(self, tensors: Sequence[Tensor]) -> Any:
-        return (not self.is_traced and signature(tensors)) or tuple(map(self.described, tensors))
 
     def described(self, x: Any) -> Any:
         """In place of a signature."""

@@ -80,6 +80,8 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         else:
             result = recording.call(function, values, kwargs)
         wanted: tuple[int, ...]
+        if recording.addresses:
+            independent.check_addresses(recording)
         if recording.node.pending:
             independent.keep_stored(recording, tensors_in((result, containers)))
         if containers and (stored := _stored_in(containers)):
@@ -94,12 +96,14 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
         key = node, wanted, backend, _constant(inputs) if node.pending else _NONE
         leaf = _known_leaf(key) or keep(_leaves, key, _new_leaf(recording, *key[1:], signatures is not None))
-    except Exception as error:
-        journal.undo(error)
+    except BaseException as error:
+        try:
+            recording.end()  # first, since what the function has stored away is computed from the written values
+        finally:
+            journal.undo(error)
         raise
-    finally:
-        recording.end()
     try:
+        recording.end()
         outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
     except Exception as error:
         journal.undo(error)
