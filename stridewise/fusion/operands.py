@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from .. import torch_internals as internals
 from ..backends import requested_backend
@@ -63,7 +63,7 @@ def unsupported(operands: Sequence[Any]) -> str | None:
             return f"no kernel takes {getattr(x, 'dtype', 'complex numbers')}"
         if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
             return f"no kernel takes {'nested tensors' if x.is_nested else x.layout}"
-        if isinstance(x, UninitializedTensorMixin):
+        if is_lazy(x):
             return "a lazy module's tensor has no shape yet"
     return None
 
