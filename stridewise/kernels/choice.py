@@ -17,6 +17,7 @@ _PARTIAL_SHARE, _PARTIAL_FLOOR = 0.015, 1 << 18  # bytes of partial sums: over t
 _SMALL_SCRATCH = 1 << 15  # elements, which cost less than another launch
 _MAX_PARTIAL_SUMS = 1 << 15  # behind one element, which a single program finishes
 _FEW_PARTS = 8  # partial sums, which one thread adds up
+_MANY_SUMS = 4096  # of few parts each, above which the usual tile would fill the GPU with idle threads
 _MAX_SHIFTED_RUN = 256  # elements along memory, of which a tile holds several
 _MIN_SHIFTED_ROWS = 32  # to pay for shifting their totals back
 _LONG_RUN = 2048  # elements along memory that fill a program
@@ -74,7 +75,7 @@ def choose_finish(space: Space) -> Tiling:
     columns, tuning = without(space.dims, rows), TABLE["finish"]
     area, run = area_of("finish", space), tuning.run_bytes // space.itemsize
     parts, width = length(rows), run
-    if parts <= 2 * _FEW_PARTS and length(columns) > area:  # the usual tile would make many programs, mostly idle
+    if parts <= 2 * _FEW_PARTS and length(columns) > _MANY_SUMS:
         width = area // _FEW_PARTS
     elif parts > 4 * max(length(columns), area // run):  # narrow tiles give enough programs
         width = 1
