@@ -150,9 +150,10 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
         kept = tiling.kept_columns(port) if space.ports[port].is_output else None
         row_strides = _strides(tiling.rows, port, index, 1 if is_shifted else width)
         column_strides = () if kept else _strides(tiling.columns, port, index, width)
+        grid_strides = (_stride(dim.strides[port], False, index, width) for dim in programs)
         return Layout(
             start=Runtime(index, start, width) if start else 0,
-            grid_strides=(0, *(_stride(dim.strides[port], False, index, width) for dim in programs)),
+            grid_strides=() if is_constant(programs, port) else (0, *grid_strides),
             has_rows=bool(row_strides),
             row_strides=row_strides,
             has_columns=bool(column_strides),

@@ -52,7 +52,7 @@ def map_kernel(
     edges = None if peel is None else _edge_tile(program, rows.size, row_count, peel.width)
     first_tile = program.chunk * share.tiles + tl.minimum(program.chunk, share.longer) if LOOPS else program.chunk
     own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
-    own_tiles = tl.minimum(own_tiles, tl.cdiv(row_count, rows.tile) - first_tile)
+    own_tiles = tl.minimum(own_tiles, (row_count + (rows.tile - 1)) // rows.tile - first_tile)
     shift = None if ragged is None else shifts(first_tile * rows.tile, rows, ragged)  # the same in its other tiles
     fixed = load_fixed(program, layouts, columns, shift, INPUTS)
 
@@ -143,7 +143,7 @@ def _zeros(
     """A total for each output. The compiler drops those of outputs that have rows."""
     totals = ()
     for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
-        totals += (tl.zeros((ROWS, COLUMNS), tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
+        totals += (tl.full((ROWS, COLUMNS), 0, tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
     return totals
 
 
