@@ -67,7 +67,7 @@ def is_intercepted() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is active."""
-    return _transforms_active() or forward_ad._current_level >= 0
+    return _transforms_active() or is_in_forward_mode()
 
 
 def is_in_forward_mode() -> bool:
@@ -126,11 +126,16 @@ def changes_metadata(operator: str) -> bool:
     return any(torch.Tag.inplace_view in x.tags for x in _in_place_overloads(operator))
 
 
-def written_arguments(func: Any) -> list[tuple[int, str]]:
+def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
     """The places and names of those that an operator declares it writes. Empty for any other function."""
-    is_overload = isinstance(func, torch._ops.OpOverload)
-    schemas = [x._schema for x in ([func] if is_overload else _in_place_overloads(getattr(func, "__name__", "")))]
-    return [(place, x.name) for schema in schemas for place, x in enumerate(schema.arguments) if x.is_write]
+    return _written_arguments(func if isinstance(func, torch._ops.OpOverload) else getattr(func, "__name__", ""))
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
+    """Of one overload, or of all that have a name."""
+    schemas = [x._schema for x in (_in_place_overloads(operator) if isinstance(operator, str) else [operator])]
+    return tuple((place, x.name) for schema in schemas for place, x in enumerate(schema.arguments) if x.is_write)
 
 
 def _in_place_overloads(operator: str) -> list[Any]:
