@@ -77,7 +77,9 @@ class Journal:
             raise
 
     def _note(self, targets: list[Tensor], operands: list[Tensor]) -> None:
-        nodes = self._nodes - internals.autograd_nodes_made() if self._undos else 0
+        before_copies = internals.autograd_nodes_made()
+        if not self._undos:
+            self._nodes = before_copies
         with internals.without_torch_functions():
             needs_grad = any(x.requires_grad for x in map(internals.below_transforms, operands))
             is_recorded = internals.is_in_forward_mode() or (needs_grad and torch.is_grad_enabled())
@@ -91,7 +93,7 @@ class Journal:
                         self._keep(("layout", id(x)), _layout, x)
                 if internals.is_differentiated_by_a_transform(target):
                     self._keep(("derivatives", id(target)), _derivatives, target)
-        self._nodes = nodes + internals.autograd_nodes_made()
+        self._nodes += internals.autograd_nodes_made() - before_copies
 
     def _note_tensor(self, x: Tensor, is_recorded: bool) -> None:
         if not x.is_inference():

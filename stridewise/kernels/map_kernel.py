@@ -52,6 +52,7 @@ def map_kernel(
     edges = None if peel is None else _edge_tile(program, rows.size, row_count, peel.width)
     first_tile = program.chunk * share.tiles + tl.minimum(program.chunk, share.longer) if LOOPS else program.chunk
     own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
+    # Not `tl.cdiv`, since the interpreter is slow to call a jitted function.
     own_tiles = tl.minimum(own_tiles, (row_count + (rows.tile - 1)) // rows.tile - first_tile)
     shift = None if ragged is None else shifts(first_tile * rows.tile, rows, ragged)  # the same in its other tiles
     fixed = load_fixed(program, layouts, columns, shift, INPUTS)

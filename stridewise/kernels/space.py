@@ -98,7 +98,7 @@ class Space:
 
     def is_one_wave(self, padding: float) -> bool:
         """Whether all of its programs run at once, even with this many times the elements."""
-        return self.is_small(padding * _SMALL / _WAVE)
+        return length(self.dims) * padding <= _WAVE
 
     @cached_property
     def large(self) -> list[int]:
