@@ -52,14 +52,15 @@ def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(
     assert len(call.forward.launches) == 1
 
 
+@pytest.mark.parametrize("rows", [4096, 8192])
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_lengths_up_to_1024_share_a_few_kernels(name):
+def test_lengths_up_to_1024_share_a_few_kernels(name, rows):
     lengths = [*range(1, 140), *range(140, 1016, 13), *range(504, 520), *range(1016, 1025)]
-    for group in launches(OPERATIONS[name](8192, n) for n in lengths):
+    for group in launches(OPERATIONS[name](rows, n) for n in lengths):
         assert 0 < kernel_count(group) <= 12
 
 
-@pytest.mark.parametrize("rows", [256, 1024, 8192, 1 << 20])
+@pytest.mark.parametrize("rows", [256, 1024, 8192, 1 << 16, 1 << 20])
 def test_a_product_with_a_row_needs_at_most_12_kernels_for_both_ways(rows):
     lengths = [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
     forward, backward = launches((sw.mul, [meta(rows, n), meta(n)]) for n in lengths)
