@@ -15,11 +15,11 @@ from stridewise.models.explanation import planned_calls
 
 from .counted import compiled_for_h100
 
-ROWS = (32, 8192, 1 << 20)
+ROWS = (32, 777, 8192, 50000, 1 << 20)
 
 
-def _meta(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+def _meta(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _chain(step: Callable[[Tensor, Tensor], Tensor], count: int) -> Callable[[Tensor, Tensor], Tensor]:
@@ -33,16 +33,24 @@ FORMULAS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "30 powers": _chain(torch.pow, 30),
     "29 powers and a softmax": lambda x, row: _chain(torch.pow, 29)(x, row).softmax(-1),
 }
-# From a number of rows and their length, a function and its arguments.
-OPERATIONS: dict[str, Callable[[int, int], tuple[Any, list[Any]]]] = {
-    "`mul` of one shape": lambda rows, n: (sw.mul, [_meta(rows, n), _meta(rows, n)]),
-    "`mul` by a row": lambda rows, n: (sw.mul, [_meta(rows, n), _meta(n)]),
-    "`mul` by a column": lambda rows, n: (sw.mul, [_meta(rows, n), _meta(rows, 1)]),
-    "`add` of a mask for each of 8 samples": lambda rows, n: (sw.add, [_meta(8, rows // 8, n), _meta(8, 1, n)]),
-    "`add` of a mask to 8 x 12 square scores": lambda rows, n: (sw.add, [_meta(8, 12, n, n), _meta(8, 1, 1, n)]),
-    "`softmax`": lambda rows, n: (sw.softmax, [_meta(rows, n)]),
-    "`rms_norm`": lambda rows, n: (sw.rms_norm, [_meta(rows, n), (n,), _meta(n)]),
+# A function, and its operands' shapes for a number of rows and their length.
+OPERATIONS: dict[str, tuple[Callable[..., Tensor], Callable[[int, int], list[tuple[int, ...]]]]] = {
+    "`mul` of one shape": (sw.mul, lambda rows, n: [(rows, n), (rows, n)]),
+    "`mul` by a row": (sw.mul, lambda rows, n: [(rows, n), (n,)]),
+    "`mul` by a column": (sw.mul, lambda rows, n: [(rows, n), (rows, 1)]),
+    "`add` of a mask for each of 8 samples": (sw.add, lambda rows, n: [(8, rows // 8, n), (8, 1, n)]),
+    "`add` of a mask to 8 x 12 square scores": (sw.add, lambda rows, n: [(8, 12, n, n), (8, 1, 1, n)]),
+    "`softmax`": (sw.softmax, lambda rows, n: [(rows, n)]),
+    "`rms_norm`": (lambda x, weight: sw.rms_norm(x, weight.shape, weight), lambda rows, n: [(rows, n), (n,)]),
 }
+
+
+def sized(
+    name: str, rows: int, lengths: Iterable[int], dtype: torch.dtype = torch.bfloat16
+) -> list[tuple[Any, list[Any]]]:
+    """An operation's call for each length."""
+    function, shapes = OPERATIONS[name]
+    return [(function, [_meta(*shape, dtype=dtype) for shape in shapes(rows, n)]) for n in lengths]
 
 
 def launches(calls: Iterable[tuple[Any, list[Any]]]) -> list[list[Launch]]:
@@ -74,8 +82,8 @@ def main() -> None:
             groups = launches([(sw.fuse(formula), [_meta(4096, 1001), _meta(1001)])])
             print(f"| {name} |", *(f"{_compile_seconds(group):.1f} |" for group in groups), flush=True)
     print("\n| Operation |", *(f"{rows:,} rows |" for rows in ROWS), "\n|---|" + "---|" * len(ROWS))
-    for name, operation in OPERATIONS.items():
-        counts = [map(kernel_count, launches(operation(rows, n) for n in range(1, 1025))) for rows in ROWS]
+    for name in OPERATIONS:
+        counts = [map(kernel_count, launches(sized(name, rows, range(1, 1025)))) for rows in ROWS]
         print(f"| {name} |", *("{} + {} |".format(*pair) for pair in counts), flush=True)
 
 

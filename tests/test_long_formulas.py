@@ -18,7 +18,7 @@ CASES = {
     "summed along": (lambda x, y: x / y, [(4, 8195), (4, 1)]),
     "transposed": (lambda x, y: x * y.T, [(256, 136), (136, 256)]),
     "held": (lambda x, y: F.layer_norm(x, (256,), y).exp(), [(12, 256), (256,)]),
-    "shifted": (lambda x, y: (x * y).softmax(-1), [(170, 197), (170, 197)]),
+    "peeled": (lambda x, y: (x * y).softmax(-1), [(170, 197), (170, 197)]),
     "walked": (lambda x, y: (x * y).log_softmax(-1), [(2, 33001), (1,)]),
     "with a draw": (lambda x, y: F.dropout(x) + y, [(64, 64), (64, 64)]),
 }

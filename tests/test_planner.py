@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stridewise as sw
-from bench.compiling import OPERATIONS, kernel_count, launches
+from bench.compiling import OPERATIONS, kernel_count, launches, sized
 from stridewise.models.explanation import planned_calls
 
 pytestmark = [pytest.mark.no_kernels, pytest.mark.usefixtures("released_sizes")]
@@ -52,18 +52,22 @@ def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(
     assert len(call.forward.launches) == 1
 
 
-@pytest.mark.parametrize("rows", [4096, 8192])
+LENGTHS = [*range(1, 82), *range(82, 1016, 13), *range(120, 1016, 56), *range(255, 265), *range(1016, 1025)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [*((rows, torch.bfloat16) for rows in (777, 5000, 50000, 1 << 20)), (264, torch.float32), (300007, torch.float32)],
+)
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_lengths_up_to_1024_share_a_few_kernels(name, rows):
-    lengths = [*range(1, 140), *range(140, 1016, 13), *range(504, 520), *range(1016, 1025)]
-    for group in launches(OPERATIONS[name](rows, n) for n in lengths):
+def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
+    for group in launches(sized(name, rows, LENGTHS, dtype)):
         assert 0 < kernel_count(group) <= 12
 
 
-@pytest.mark.parametrize("rows", [256, 1024, 8192, 1 << 16, 1 << 20])
+@pytest.mark.parametrize("rows", [256, 300, 777, 2056, 8192, 12608, 20011, 50000, 1 << 20])
 def test_a_product_with_a_row_needs_at_most_12_kernels_for_both_ways(rows):
-    lengths = [*range(1, 140), *range(140, 1016, 13), *range(1016, 1025)]
-    forward, backward = launches((sw.mul, [meta(rows, n), meta(n)]) for n in lengths)
+    forward, backward = launches(sized("`mul` by a row", rows, LENGTHS))
     assert kernel_count(forward + backward) <= 12
 
 
@@ -81,13 +85,13 @@ def test_a_norm_of_mixed_dtypes_is_one_pass_each_way(width):
 def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
     masked = sw.fuse(lambda x, hidden: x.masked_fill(hidden, -1e4).float().softmax(-1))
     for (launch,) in launches([(masked, [meta(8192, width), meta(8192, width, dtype=torch.bool)])]):
-        assert launch.tiling.column_tile == width and launch.tiling.shifted is None
+        assert launch.tiling.column_tile == width and launch.tiling.peeled is None
 
 
-@pytest.mark.parametrize("width", [65, 197, 255, 257, 577, 1023])
-def test_odd_rows_of_a_softmax_are_wide_and_fill_about_half_of_their_tile(width):
-    for (launch,) in launches([(sw.softmax, [meta(16384, width)])]):
-        assert launch.access_bytes == 16 and launch.tiling.column_tile < 2 * (width + 8)
+@pytest.mark.parametrize("width", [49, 65, 197, 255, 257, 401, 577, 1023, 1025, 2049, 4099])
+def test_odd_rows_of_a_softmax_are_held_wide_and_fill_half_of_their_tile(width):
+    for (launch,) in launches([(sw.softmax, [meta(8192, width)])]):
+        assert launch.access_bytes == 16 and not launch.tiling.walks and launch.tiling.row_tile < 2 * width
 
 
 @pytest.mark.parametrize("width", [2, 3, 5, 8, 12, 32, 64, 200, 768, 4096])

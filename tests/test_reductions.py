@@ -111,7 +111,7 @@ def features(launches):
     found = set()
     for tiling, space in ((launch.tiling, launch.space) for launch in launches if launch.passes):
         has = {"walked": tiling.walks, "held": not tiling.walks, "shared": tiling.shares_rows}
-        has |= {"peeled": tiling.peeled is not None, "shifted": tiling.shifted is not None}
+        has |= {"peeled": tiling.peeled is not None}
         has |= {"both sides": len(tiling.reduces) == 2, "summed": tiling.kind == "held_summed" and tiling.loops(space)}
         found |= {*filter(has.get, has)}
     return found
@@ -123,8 +123,9 @@ def features(launches):
         ((700, 3), (1,), (3,), torch.float32, {"held"}),
         ((36, 1000), (1,), (1000,), torch.bfloat16, {"held", "summed"}),
         ((2, 40, 130), (2,), (2, 1, 130), torch.float32, {"held", "summed"}),
-        ((170, 197), (1,), (170, 1), torch.bfloat16, {"held", "shifted"}),
-        ((61, 551), (1,), (61, 1), torch.float32, {"held", "shifted"}),
+        ((170, 197), (1,), (170, 1), torch.bfloat16, {"held", "peeled"}),
+        ((3, 43, 263), (2,), (3, 1, 263), torch.float16, {"held", "peeled"}),
+        ((61, 551), (1,), (61, 1), torch.float32, {"held", "peeled"}),
         ((2, 13, 150), (1,), (13, 1), torch.float16, {"held"}),
         ((4, 4400), (1,), (4400,), torch.bfloat16, {"walked"}),
         ((5, 4099), (1,), (5, 1), torch.bfloat16, {"walked", "peeled"}),

@@ -56,7 +56,8 @@ class Layout(NamedTuple):
     is_index: bool  # an input whose values are its own offsets
     width: int  # of its vectors, where a `Ragged` tile needs to know; else 1
     is_shifted: bool  # see `Tiling.shifted`
-    counts: int  # for an index: how many neighbouring columns count up from a multiple of their number
+    counts: int  # for an index: how many neighbours count up from a multiple of their number
+    counting_side: int  # of the tile, along which they do: 0 for rows, 1 for columns
 
 
 class Peel(NamedTuple):
@@ -65,6 +66,7 @@ class Peel(NamedTuple):
     lead: int  # the port whose alignment decides where whole vectors start
     width: int  # of its vectors
     widths: tuple[int, ...]  # of every port's
+    edge_rows: int  # of the tile that takes both ends
 
 
 class Ragged(NamedTuple):
@@ -131,10 +133,9 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     overhang = (tiling.stages(space) + 1) * tiling.row_tile
     reach += [length(tiling.rows) + overhang, length(tiling.columns)]
     index = "i32" if max(reach) < _INT32_LIMIT else "i64"
-    widths = [tiling.access_width(space, port) for port in ports]
-    peel = None if tiling.peeled is None else Peel(tiling.peeled, widths[tiling.peeled], tuple(widths))
-    if peel:  # then only the kernel's own arithmetic makes a start aligned
-        widths = [1] * len(widths)
+    accesses = tuple(tiling.access_width(space, port) for port in ports)
+    peel = None if tiling.peeled is None else Peel(tiling.peeled, tiling.grain, accesses, tiling.edge_rows)
+    widths = (1,) * len(ports) if peel else accesses  # only the kernel's own arithmetic aligns a peeled start
     ragged = None
     if tiling.shifted is not None:
         stride = Runtime(index, tiling.rows[0].strides[tiling.shifted] % space.lanes)
@@ -148,8 +149,12 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     def layout(port: int) -> Layout:
         start, width = space.ports[port].start, widths[port]
         kept = tiling.kept_columns(port) if space.ports[port].is_output else None
-        row_strides = _strides(tiling.rows, port, index, 1 if is_shifted else width)
-        column_strides = () if kept else _strides(tiling.columns, port, index, width)
+        along_columns = not peel and any(dim.strides[port] == 1 for dim in tiling.columns[:1])
+        row_strides = _strides(tiling.rows, port, not along_columns, index, 1 if is_shifted else width)
+        column_strides = () if kept else _strides(tiling.columns, port, True, index, width)
+        if peel and row_strides:  # each column has its own row 0
+            column_strides = column_strides or (0,)
+        counts = accesses[port] if space.ports[port].is_index else 1
         grid_strides = (_stride(dim.strides[port], False, index, width) for dim in programs)
         return Layout(
             start=Runtime(index, start, width) if start else 0,
@@ -163,9 +168,8 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             is_index=space.ports[port].is_index,
             width=width if ragged and row_strides and column_strides else 1,
             is_shifted=is_shifted and bool(column_strides),
-            counts=width
-            if space.ports[port].is_index and tiling.columns[:1] and tiling.columns[0].strides[port] == 1
-            else 1,
+            counts=counts,
+            counting_side=int(along_columns),
         )
 
     def tile_axis(axis: Axis, tile: int, step: int) -> TileAxis:
@@ -175,7 +179,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             and not is_shifted
             and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True))
         ):
-            multiple = math.gcd(size, max(widths))
+            multiple = math.gcd(size, max(widths)) if tiling.limit is None else 1  # a limit has masks of its own
             vector = math.gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
             # Coordinates that are found once for many rows, or in a short launch, are not worth another compilation.
             is_cheap = (axis is tiling.columns and tiling.rows) or space.is_small()
@@ -198,10 +202,10 @@ def _stride(stride: int, innermost: bool, index: str, width: int) -> Integer:
     return stride if stride == 0 or (innermost and stride == 1) else Runtime(index, stride, width)
 
 
-def _strides(axis: Axis, port: int, index: str, width: int) -> tuple[Integer, ...]:
+def _strides(axis: Axis, port: int, may_be_dense: bool, index: str, width: int) -> tuple[Integer, ...]:
     if is_constant(axis, port):
         return ()
-    strides = [_stride(dim.strides[port], place == 0, index, width) for place, dim in enumerate(axis)]
+    strides = [_stride(dim.strides[port], may_be_dense and place == 0, index, width) for place, dim in enumerate(axis)]
     if not axis:
         return (0,)
     return (strides[0],) if is_linear(axis, port) else (0, *strides)

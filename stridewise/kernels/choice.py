@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 
 from .space import VECTOR_BYTES, Axis, Dim, Space, elements, is_constant, is_linear, length, merged
-from .tile_sizes import STEPS_WORTH_A_LAUNCH, area_of, deepened, folded, peeled, shifted, tiled
-from .tiling import WARP, Tiling, ceil_div
+from .tile_sizes import STEPS_WORTH_A_LAUNCH, area_of, deepened, filled, folded, peeled, shifted, tiled
+from .tiling import SHORT, TINY, WALKED_VECTORS, WARP, Tiling, ceil_div
 from .tuning import TABLE
 
 _PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers
@@ -18,7 +18,7 @@ _SMALL_SCRATCH = 1 << 15  # elements, which cost less than another launch
 _MAX_PARTIAL_SUMS = 1 << 15  # behind one element, which a single program finishes
 _FEW_PARTS = 8  # partial sums, which one thread adds up
 _MANY_SUMS = 4096  # of few parts each, above which the usual tile would fill the GPU with idle threads
-_MAX_SHIFTED_RUN = 256  # elements along memory, of which a tile holds several
+_SHIFTED_TILE = 64  # elements along memory. Peeling would take too many of a shorter run for its ends
 _MIN_SHIFTED_ROWS = 32  # to pay for shifting their totals back
 _LONG_RUN = 2048  # elements along memory that fill a program
 
@@ -54,12 +54,15 @@ def choose_map(space: Space) -> Tiling:
         along_run = sum(strides[port] == 0 for port in gathered)  # operands that do not change
         if width >= _LONG_RUN and along_run > (width % lanes == 0):
             # A program stays within one run, and loads those operands once.
-            return (width % lanes and peeled("run", space)) or tiled("run", space, dims[1:], dims[:1], ())
+            tiling = tiled("run", space, dims[1:], dims[:1], ())
+            return (width % lanes and peeled(space, filled(space, tiling))) or tiling
         if width % lanes == 0 and along_run:
             # Each vector is a row of its own, so that an operand that is constant along it is loaded once.
             vectors = Dim(width // lanes, tuple(stride * lanes for stride in strides))
             return tiled("map", space, (), merged((vectors, *dims[1:])), (Dim(lanes, strides),))
-    return tiled("map", space, (), (), dims, count if count % space.lanes else None)
+    # Small tensors that may end inside a vector share one kernel, whether they do or not.
+    is_ragged = count % space.lanes or (space.is_small() and all(dim.size % space.lanes for dim in dims))
+    return tiled("map", space, (), (), dims, count if is_ragged else None)
 
 
 def choose_sum(space: Space, multiprocessors: int) -> Tiling:
@@ -72,7 +75,8 @@ def choose_sum(space: Space, multiprocessors: int) -> Tiling:
 def choose_finish(space: Space) -> Tiling:
     """Sum partial sums in one launch. All formulas share its three kernels."""
     rows = summed_by(space.dims, (-1,))
-    columns, tuning = without(space.dims, rows), TABLE["finish"]
+    columns = without(space.dims, rows) or (Dim(1, (1,) * len(space.ports)),)  # one sum needs no kernel of its own
+    tuning = TABLE["finish"]
     area, run = area_of("finish", space), tuning.run_bytes // space.itemsize
     parts, width = length(rows), run
     if parts <= 2 * _FEW_PARTS and length(columns) > _MANY_SUMS:
@@ -115,7 +119,7 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
             yield fold
             if inside[0].size % space.lanes == 0:  # it is as wide as those below, and spares their narrower tiles
                 continue
-        for columns in dict.fromkeys((summed_by(rest, others), rest, inside or rest)):
+        for columns in dict.fromkeys((summed_by(rest, others), rest, inside if others and inside else rest)):
             yield tiled(kind, space, without(rest, columns), rows, columns)
         crossing = summed_by(rest, others)
         if others and crossing and rest[0] is dims[0] and crossing[0] is not dims[0] and not space.is_small():
@@ -124,10 +128,16 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
 
 def _with_aligned_vectors(space: Space) -> Tiling | None:
     """For sums where the innermost dimension is odd."""
-    if all(is_constant(space.dims[:1], port) for port in space.summed):
-        is_short = space.dims[0].size + space.lanes <= _MAX_SHIFTED_RUN
-        return (is_short and shifted("sum_along", space)) or peeled("sum_along", space)
-    return shifted("sum_across", space) if length(space.dims[1:]) >= _MIN_SHIFTED_ROWS else None
+    run, rest = space.dims[:1], space.dims[1:]
+    if not all(is_constant(run, port) for port in space.summed):
+        return shifted("sum_across", space) if length(rest) >= _MIN_SHIFTED_ROWS else None
+    if length(run) + space.lanes <= _SHIFTED_TILE:
+        return shifted("sum_along", space) if length(run) > TINY else None
+    tiling = tiled("sum_along", space, (), run, rest)
+    if length(run) <= SHORT:  # these share the shortest tile that is walked
+        side = WALKED_VECTORS * space.lanes
+        tiling = tiling._replace(row_tile=side, column_tile=max(1, tiling.row_tile * tiling.column_tile // side))
+    return peeled(space, tiling)
 
 
 def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:

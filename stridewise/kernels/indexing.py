@@ -19,7 +19,8 @@ class Program(NamedTuple):
     first_column: tl.tensor
     column_mask: tl.tensor
     chunk: tl.tensor  # which span of rows
-    head: tl.tensor  # rows peeled off before row 0
+    head: tl.tensor  # for each column, the rows peeled off before its row 0
+    row_count: tl.tensor  # from row 0. With a peel, each column has its own, a whole number of vectors
 
 
 class Known(NamedTuple):
@@ -71,16 +72,24 @@ def offset(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 
 @device_function
+def _rounded_down(x: tl.tensor, POWER_OF_2: tl.constexpr) -> tl.tensor:
+    """The product tells Triton that it is a multiple, and the mask lets the division be compiled away."""
+    return (x & -POWER_OF_2) // POWER_OF_2 * POWER_OF_2
+
+
+@device_function
 def tile_addresses(base: tl.tensor, layout: Layout, tile: Tile) -> tl.tensor:
     starts = offset(tile.place, layout.row_strides)
     if layout.is_shifted:  # the division is exact, and tells the compiler that the starts are aligned
         starts = (starts - tile.shift * layout.column_strides[0]) // layout.width * layout.width
-    return base[None, :] + starts[:, None]
+    return base[None, :] + (starts if len(starts.shape) == 2 else starts[:, None])
 
 
 @device_function
-def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: TileAxis, peel: Peel) -> Program:
-    """With a `peel`, row 0 moves up to where the vectors of its leading port start."""
+def locate(
+    pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, rows: TileAxis, columns: TileAxis, peel: Peel
+) -> Program:
+    """With a `peel`, each column's row 0 moves up to where the vectors of the leading port start."""
     # The innermost dimensions of the grid are the tile of columns and the chunk of rows. The batch follows.
     grid = coordinates(tl.program_id(0).to(columns.size.dtype), programs, 1)
     column_tile, chunk = grid[1], grid[2]
@@ -88,28 +97,40 @@ def locate(pointers: tl.tuple, layouts: tl.tuple, programs: tl.tuple, columns: T
     tl.assume(first_column >= 0)
     column = first_column + tl.arange(0, columns.tile)
     place = coordinates(column, columns.divisors, columns.vector)
-    head = first_column * 0
+    head, row_count = first_column * 0, rows.size
     if peel is not None:
-        head = -(offset(grid, layouts[peel.lead].grid_strides) + layouts[peel.lead].start) & (peel.width - 1)
+        lead = offset(grid, layouts[peel.lead].grid_strides) + offset(place, layouts[peel.lead].column_strides)
+        head = -(lead + layouts[peel.lead].start) & (peel.width - 1)
+        row_count = _rounded_down(rows.size - head, peel.width)
     bases = ()
     for p in tl.static_range(len(pointers)):
         start = offset(grid, layouts[p].grid_strides) + layouts[p].start
+        across = offset(place, layouts[p].column_strides)
         if peel is not None and layouts[p].has_rows:
-            # The division is exact, and tells the compiler that the start is aligned.
-            start = (start + head * layouts[p].row_strides[0]) // peel.widths[p] * peel.widths[p]
-        origin = start if layouts[p].is_index else pointers[p] + start
-        bases += (origin + offset(place, layouts[p].column_strides) if layouts[p].has_columns else origin,)
+            start = _rounded_down(start + across + head * layouts[p].row_strides[0], peel.widths[p])  # as it already is
+            bases += (start if layouts[p].is_index else pointers[p] + start,)
+        else:
+            origin = start if layouts[p].is_index else pointers[p] + start
+            bases += (origin + across if layouts[p].has_columns else origin,)
     end = tl.minimum(columns.size, first_column + columns.step) if columns.step < columns.tile else columns.size
-    return Program(bases, first_column, column < end, chunk, head)
+    return Program(bases, first_column, column < end, chunk, head, row_count)
 
 
 @device_function
-def tile_at(first_row: tl.tensor, row_count: tl.tensor, rows: TileAxis, program: Program) -> Tile:
+def tile_at(first_row: tl.tensor, rows: TileAxis, program: Program) -> Tile:
     tl.assume(first_row >= 0)
     row = first_row + tl.arange(0, rows.tile)
     place = coordinates(row, rows.divisors, rows.vector)
-    row_mask = row < row_count
-    return plain_tile(place, row_mask, row_mask[:, None] & program.column_mask[None, :])
+    return plain_tile(place, row < rows.size, (row[:, None] < program.row_count) & program.column_mask[None, :])
+
+
+@device_function
+def edge_tile(program: Program, rows: TileAxis, peel: Peel) -> Tile:
+    """The rows that a peel leaves before and after each column's whole vectors. The first chunk takes them."""
+    row = tl.arange(0, peel.edge_rows)[:, None] - peel.width
+    row = row + tl.where(row < 0, 0, program.row_count)
+    mask = (row >= 0 - program.head) & (row < rows.size - program.head) & program.column_mask & (program.chunk == 0)
+    return plain_tile((row,), mask, mask)
 
 
 @device_function
@@ -173,7 +194,8 @@ def load_tile(program: Program, layouts: tl.tuple, fixed: tl.tuple, tile: Tile) 
         if not layouts[p].has_rows:
             values += (fixed[p],)
         elif layouts[p].counts > 1:
-            values += (_in_groups(tile_addresses(program.bases[p], layouts[p], tile), layouts[p].counts),)
+            index = tile_addresses(program.bases[p], layouts[p], tile)
+            values += (_in_groups(index, layouts[p].counts, layouts[p].counting_side),)
         elif layouts[p].has_columns:
             mask = tile.readable if layouts[p].width > 1 else tile.mask
             values += (_load(tile_addresses(program.bases[p], layouts[p], tile), mask),)
@@ -211,9 +233,9 @@ def load_at(program: Program, layouts: tl.tuple, fixed: tl.tuple, row: tl.tensor
 
 
 @device_function
-def _in_groups(index: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def _in_groups(index: tl.tensor, COUNT: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
     """The same, written so that the compiler knows its lowest bits."""
-    low = (tl.arange(0, index.shape[1]) & (COUNT - 1))[None, :]
+    low = tl.expand_dims(tl.arange(0, index.shape[SIDE]) & (COUNT - 1), 1 - SIDE)
     return ((index - low) & -COUNT) | low
 
 

@@ -12,11 +12,11 @@ from .indexing import (
     Known,
     Program,
     Tile,
+    edge_tile,
     load_fixed,
     load_tile,
     locate,
     offset,
-    plain_tile,
     ragged_tile,
     shifts,
     store,
@@ -45,38 +45,35 @@ def map_kernel(
     LOOPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program = locate(pointers, layouts, programs, columns, peel)
-    row_count = rows.size
-    if peel is not None:  # the loops take whole vectors, and one small tile takes the rows around them
-        row_count = (rows.size - program.head) // peel.width * peel.width
-    edges = None if peel is None else _edge_tile(program, rows.size, row_count, peel.width)
+    program = locate(pointers, layouts, programs, rows, columns, peel)
+    edges = None if peel is None else edge_tile(program, rows, peel)
     first_tile = program.chunk * share.tiles + tl.minimum(program.chunk, share.longer) if LOOPS else program.chunk
     own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
-    # Not `tl.cdiv`, since the interpreter is slow to call a jitted function.
-    own_tiles = tl.minimum(own_tiles, (row_count + (rows.tile - 1)) // rows.tile - first_tile)
     shift = None if ragged is None else shifts(first_tile * rows.tile, rows, ragged)  # the same in its other tiles
     fixed = load_fixed(program, layouts, columns, shift, INPUTS)
 
     WALKS: tl.constexpr = reduction.walks
+    HOLDS: tl.constexpr = reduction.length > 0 and not WALKS
     statistics = ()
     if WALKS:
-        span = (first_tile, own_tiles, row_count)
+        span = (first_tile, own_tiles)
         statistics = walked_statistics(program, layouts, fixed, scalars, rows, span, edges, reduction, STAGES)
         store_statistics(program, layouts, None, reduction.formula(fixed, scalars, statistics))
 
     if OUTPUTS > 0 or not WALKS:
         known = Known(program, fixed, scalars, statistics)
         totals = _zeros(pointers, rows.tile, columns.tile, INPUTS, OUTPUTS)
-        if peel is not None:
-            edge_totals = _zeros(pointers, 2 * peel.width, 1, INPUTS, OUTPUTS)
-            edge_totals = _map_tile(known, layouts, edges, edge_totals, reduction, FORMULA)
+        if peel is not None and not HOLDS:
+            edge_totals = _zeros(pointers, peel.edge_rows, columns.tile, INPUTS, OUTPUTS)
+            edge_totals = _map_tiles(known, layouts, (edges,), edge_totals, reduction, FORMULA)
         for nth in tl.range(loop_bound(own_tiles) if LOOPS else 1, num_stages=STAGES):
             # After a walk the cache holds the last tiles, so this one goes backwards.
             first_row = (first_tile + (own_tiles - 1 - nth if WALKS and LOOPS else nth)) * rows.tile
-            tile = tile_at(first_row, row_count, rows, program)
+            tile = tile_at(first_row, rows, program)
             if ragged is not None:
                 tile = ragged_tile(tile, first_row, program.first_column, rows, columns, ragged)
-            totals = _map_tile(known, layouts, tile, totals, reduction, FORMULA)
+            tiles = (tile, edges) if peel is not None and HOLDS else (tile,)
+            totals = _map_tiles(known, layouts, tiles, totals, reduction, FORMULA)
 
         for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
             if not layouts[p].has_rows:
@@ -90,17 +87,30 @@ def map_kernel(
 
 
 @device_function
-def _map_tile(
-    known: Known, layouts: tl.tuple, tile: Tile, totals: tl.tuple, reduction: Reduction, FORMULA: tl.constexpr
+def _map_tiles(
+    known: Known, layouts: tl.tuple, tiles: tl.tuple, totals: tl.tuple, reduction: Reduction, FORMULA: tl.constexpr
+) -> tl.tuple:
+    """One tile, or two where a held row is peeled."""
+    program, fixed, scalars, statistics = known
+    values: tl.tuple = ()
+    masks = ()
+    for t in tl.static_range(len(tiles)):
+        values += (load_tile(program, layouts, fixed, tiles[t]),)
+        masks += (tiles[t].mask,)
+    if reduction.length > 0 and not reduction.walks:
+        statistics = held_statistics(values, masks, scalars, reduction)
+        store_statistics(program, layouts, tiles[0], reduction.formula(values[0], scalars, statistics))
+    for t in tl.static_range(len(tiles)):
+        results = FORMULA(values[t], scalars, statistics)
+        totals = _store_or_add(program, layouts, tiles[t], results, totals, len(fixed))
+    return totals
+
+
+@device_function
+def _store_or_add(
+    program: Program, layouts: tl.tuple, tile: Tile, results: tl.tuple, totals: tl.tuple, INPUTS: tl.constexpr
 ) -> tl.tuple:
     """Store the results that have rows, and add the others to their totals."""
-    program, fixed, scalars, statistics = known
-    values = load_tile(program, layouts, fixed, tile)
-    if reduction.length > 0 and not reduction.walks:
-        statistics = held_statistics(values, scalars, tile, reduction)
-        store_statistics(program, layouts, tile, reduction.formula(values, scalars, statistics))
-    results = FORMULA(values, scalars, statistics)
-    INPUTS: tl.constexpr = len(fixed)
     updated = ()
     for r in tl.static_range(len(results)):
         if layouts[INPUTS + r].has_rows:
@@ -146,12 +156,3 @@ def _zeros(
     for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
         totals += (tl.full((ROWS, COLUMNS), 0, tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
     return totals
-
-
-@device_function
-def _edge_tile(program: Program, size: tl.tensor, whole: tl.tensor, WIDTH: tl.constexpr) -> Tile:
-    """The rows before row 0 and after the first `whole` ones. The first chunk takes them."""
-    row = tl.arange(0, 2 * WIDTH) - WIDTH
-    row = row + tl.where(row < 0, 0, whole)
-    mask = (row >= 0 - program.head) & (row < size - program.head) & (row * 0 == program.chunk)
-    return plain_tile((row,), mask, mask[:, None])

@@ -12,10 +12,11 @@ from .language import device_function, extremum, libdevice, loop_bound
 
 
 @device_function
-def held_statistics(values: tl.tuple, scalars: tl.tuple, tile: Tile, reduction: Reduction) -> tl.tuple:
+def held_statistics(values: tl.tuple, masks: tl.tuple, scalars: tl.tuple, reduction: Reduction) -> tl.tuple:
+    """`values` and `masks` have an entry for each of the tiles that together hold whole rows."""
     statistics = ()
     for p in tl.static_range(reduction.length):
-        statistics += _reduce_tile(values, scalars, statistics, tile.mask, reduction.passes[p], reduction.sides)
+        statistics += _reduce_tiles(values, masks, scalars, statistics, reduction.passes[p], reduction.sides)
     return statistics
 
 
@@ -31,7 +32,7 @@ def walked_statistics(
     reduction: Reduction,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """`span` is the first tile, the number of tiles and the number of rows. `edges` is None unless rows are peeled."""
+    """`span` is the first tile and the number of tiles. `edges` is None unless rows are peeled."""
     statistics = ()
     for p in tl.static_range(reduction.length):
         known = Known(program, fixed, scalars, statistics)
@@ -53,19 +54,24 @@ def _walk(
     sides: tl.tuple,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    program, fixed, scalars, statistics = known
-    first_tile, own_tiles, row_count = span
+    program = known.program
+    first_tile, own_tiles = span
     if edges is None:
         totals = _identities(row_pass, 1 if len(sides) == 2 else program.column_mask.shape[0])
     else:
-        totals = _reduce_tile(
-            load_tile(program, layouts, fixed, edges), scalars, statistics, edges.mask, row_pass, sides
-        )
+        totals = _load_and_reduce(known, layouts, edges, row_pass, sides)
     for nth in tl.range(loop_bound(own_tiles), num_stages=STAGES):
-        tile = tile_at((first_tile + nth) * rows.tile, row_count, rows, program)
-        found = _reduce_tile(load_tile(program, layouts, fixed, tile), scalars, statistics, tile.mask, row_pass, sides)
-        totals = _merged(totals, found, row_pass)
+        tile = tile_at((first_tile + nth) * rows.tile, rows, program)
+        totals = _merged(totals, _load_and_reduce(known, layouts, tile, row_pass, sides), row_pass)
     return totals
+
+
+@device_function
+def _load_and_reduce(known: Known, layouts: tl.tuple, tile: Tile, row_pass: RowPass, sides: tl.tuple) -> tl.tuple:
+    program, fixed, scalars, statistics = known
+    return _reduce_tiles(
+        (load_tile(program, layouts, fixed, tile),), (tile.mask,), scalars, statistics, row_pass, sides
+    )
 
 
 @device_function
@@ -74,7 +80,7 @@ def _pick(known: Known, layouts: tl.tuple, rows: TileAxis, row_pass: RowPass, si
     position = row_pass.position(fixed, scalars, statistics)[0]
     mask = program.column_mask[None, :] & (position >= 0) & (position < rows.size)
     values = load_at(program, layouts, fixed, position.to(rows.size.dtype) - program.head, mask)
-    return _reduce_tile(values, scalars, statistics, mask, row_pass, sides)
+    return _reduce_tiles((values,), (mask,), scalars, statistics, row_pass, sides)
 
 
 @device_function
@@ -95,17 +101,22 @@ def _store_statistic(base: tl.tensor, layout: tl.tuple, program: Program, tile: 
 
 
 @device_function
-def _reduce_tile(
-    values: tl.tuple, scalars: tl.tuple, statistics: tl.tuple, mask: tl.tensor, row_pass: RowPass, sides: tl.tuple
+def _reduce_tiles(
+    values: tl.tuple, masks: tl.tuple, scalars: tl.tuple, statistics: tl.tuple, row_pass: RowPass, sides: tl.tuple
 ) -> tl.tuple:
-    terms = row_pass.formula(values, scalars, statistics)
+    terms: tl.tuple = ()
+    for nth in tl.static_range(len(masks)):
+        terms += (row_pass.formula(values[nth], scalars, statistics),)
     totals = ()
-    for t in tl.static_range(len(terms)):
-        term = terms[t]
-        if row_pass.terms[t].exp is not None:
-            term = _exp(term - totals[t - 1], row_pass.terms[t].exp)
-        total = tl.where(mask, term, tl.full([], row_pass.terms[t].identity, term.dtype))
-        total = _reduce(total, sides[0] if len(sides) == 1 else None, row_pass.terms[t].kind)
+    for t in tl.static_range(row_pass.length):
+        parts: tl.tuple = ()
+        for nth in tl.static_range(len(masks)):
+            term = terms[nth][t]
+            if row_pass.terms[t].exp is not None:
+                term = _exp(term - totals[t - 1], row_pass.terms[t].exp)
+            term = tl.where(masks[nth], term, tl.full([], row_pass.terms[t].identity, term.dtype))
+            parts += (_reduce(term, sides[0] if len(sides) == 1 else None, row_pass.terms[t].kind),)
+        total = parts[0] if len(parts) == 1 else _combined(parts[0], parts[1], row_pass.terms[t].kind)
         if row_pass.terms[t].kind == "peak":  # whose identity is the lowest finite number
             lowest = tl.full([], row_pass.terms[t].identity, term.dtype)
             total = minimum(maximum(total, lowest), -lowest)
@@ -133,14 +144,15 @@ def _merged(a: tl.tuple, b: tl.tuple, row_pass: RowPass) -> tl.tuple:
         if row_pass.terms[t].exp is not None:  # each sum is measured from its own peak
             total = a[t] * _exp(a[t - 1] - totals[t - 1], row_pass.terms[t].exp)
             total += b[t] * _exp(b[t - 1] - totals[t - 1], row_pass.terms[t].exp)
-        elif row_pass.terms[t].kind == "sum":
-            total = a[t] + b[t]
-        elif row_pass.terms[t].kind == "amin":
-            total = minimum(a[t], b[t])
         else:
-            total = maximum(a[t], b[t])
+            total = _combined(a[t], b[t], row_pass.terms[t].kind)
         totals += (total,)
     return totals
+
+
+@device_function
+def _combined(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    return a + b if KIND == "sum" else minimum(a, b) if KIND == "amin" else maximum(a, b)
 
 
 @device_function

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from .choice import is_worth_its_partial_sums, summed_by, without
 from .space import VECTOR_BYTES, Axis, Space, length
-from .tile_sizes import area_of, coarse_side, peeled, shifted
-from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, next_power_of_2
+from .tile_sizes import area_of, coarse_side, peeled
+from .tiling import PREFETCH_BYTES, TINY, WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
@@ -17,8 +17,8 @@ _MAX_WARPS = 16
 _LARGEST_TILE = 1 << 15
 _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
-_MIN_PEELED = 2048
-_MAX_SHIFTED = 2040  # above which a row's masks take too many registers
+_MIN_PEELED = 2048  # elements of a walked row
+_MAX_PEELED_TILE = 1 << 13  # of such a row, which leaves registers for its ends with two programs on a multiprocessor
 _MAX_COARSE_ROW = 64  # up to which padding is cheaper than a kernel for each power of 2
 _MIN_ROWS = 4  # behind each partial sum
 _SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
@@ -49,7 +49,8 @@ def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> I
     run = max(1, run // 2) if space.summed else run  # which leaves room for the totals
     held = _held(space, kept, run, multiprocessors)
     is_better_walked = _is_wide(space, walked) and not _is_wide(space, held) and not space.summed
-    if run * held.column_tile <= _capacity(space, held, reads) and not is_better_walked:
+    whole_rows = run * held.column_tile if held.peeled is None else held.row_tile
+    if whole_rows <= _capacity(space, held, reads) and not is_better_walked:
         yield held
     yield walked
 
@@ -62,9 +63,12 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
         tile, warps = max(run, area_of(kind, space) // columns // min(run, 2)), _held_warps(space, run, columns)
         return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
 
-    tiling = holding(max(4, next_power_of_2(size)) if size > _MAX_COARSE_ROW or run > 1 else coarse_side(space, size))
+    coarse = max(coarse_side(space, size), TINY if space.summed else 1)
+    tiling = holding(max(4, next_power_of_2(size)) if size > _MAX_COARSE_ROW or run > 1 else coarse)
     if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling):
-        tiling = _shifted(space) or holding(coarse_side(space, size))
+        if unaligned := _held_peeled(space):
+            return unaligned
+        tiling = holding(coarse)
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
     if not space.summed:
@@ -76,13 +80,18 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
     return tiling._replace(parts=max(1, parts))
 
 
-def _shifted(space: Space) -> Tiling | None:
-    """Not beside a weight, which rows could no longer share. That costs more than narrow accesses do."""
-    varying = [port for port, own in enumerate(space.ports) if space.dims[0].strides[port] and not own.is_index]
-    if space.summed or space.is_small() or length(space.reduced) > _MAX_SHIFTED or set(varying) - set(space.large):
+def _held_peeled(space: Space) -> Tiling | None:
+    """Each column of the tile holds the whole vectors of one row."""
+    size, area = length(space.reduced), area_of("held", space)
+    if space.summed or space.is_small() or size <= TINY:
         return None
-    tiling = shifted("held", space)
-    return tiling and tiling._replace(warps=_held_warps(space, 1, tiling.column_tile), reduces=(1,))
+    # A norm saves statistics only from a certain length, which must not fall among the lengths of one tile.
+    saves = len({port.is_statistic for port in space.ports if port.is_output}) > 1
+    side = coarse_side(space, max(size if saves else size // space.lanes * space.lanes, 2 * TINY))
+    warps = _warps(space, max(side, area), 1)
+    tiling = Tiling("held", (), space.reduced, space.dims[1:], side, max(1, area // side), warps, 1, reduces=(0,))
+    found = peeled(space, tiling)
+    return found if found and _is_wide(space, found) else None
 
 
 def _held_warps(space: Space, run: int, columns: int) -> int:
@@ -99,9 +108,8 @@ def _walked(space: Space, kept: Axis, run: int, reads: int) -> Tiling:
         kind, (), row, kept, _walked_area(kind, space) // run, run, TABLE[kind].warps, 1, reduces=(0,), walks=True
     )
     may_peel = run == 1 and len(row) == 1 and row[0].size >= _MIN_PEELED and not _is_wide(space, tiling)
-    if may_peel and (unaligned := peeled(kind, space)):
-        return tiling._replace(batch=kept, columns=(), peeled=unaligned.peeled)
-    return tiling
+    one_row = tiling._replace(batch=kept, columns=(), row_tile=min(tiling.row_tile, _MAX_PEELED_TILE))
+    return (may_peel and peeled(space, one_row)) or tiling
 
 
 def _on_both_sides(space: Space, kept: Axis, reads: int) -> Tiling:
@@ -142,9 +150,10 @@ def _waiting_bytes(space: Space, ports: range | list[int]) -> int:
 
 
 def _capacity(space: Space, tiling: Tiling, reads: int) -> int:
-    """The elements that a program can hold. Narrow accesses take half of its registers for their addresses."""
+    """The elements that a program can hold. Narrow accesses take registers for their addresses, and a peel more."""
     elements = min(_REGISTER_BYTES // _waiting_bytes(space, range(len(space.ports))), _LARGEST_TILE)
-    return min(elements // (1 if _is_wide(space, tiling) else 2), _READ_ONCE_TILE if reads == 1 else elements)
+    shares = 3 if tiling.peeled is not None else 1 if _is_wide(space, tiling) else 2
+    return min(elements // shares, _READ_ONCE_TILE if reads == 1 else elements)
 
 
 def _warps(space: Space, area: int, fewest: int) -> int:

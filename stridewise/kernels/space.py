@@ -92,9 +92,9 @@ class Space:
             dims, row = dims + found, row + found * in_row
         return cls(tuple(ports), dims, steps, row)
 
-    def is_small(self, padding: float = 1) -> bool:
-        """Whether the launch costs more than any layout, even with this many times the elements."""
-        return length(self.dims) * padding <= _SMALL
+    def is_small(self) -> bool:
+        """Whether the launch costs more than any layout."""
+        return length(self.dims) <= _SMALL
 
     def is_one_wave(self, padding: float) -> bool:
         """Whether all of its programs run at once, even with this many times the elements."""

@@ -10,7 +10,7 @@ STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it ne
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _MIN_FOLDED_ROWS = 32  # which fill a tile's other side
-_COMMON_SIDE, _COMMON_SHIFTED = 64, 256  # of a tile, which shorter rows share while their padding costs nothing
+_COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
 
 
 def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
@@ -23,7 +23,8 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
     # Small tensors share one tile, except for a sum along memory that would then need a second launch.
     inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2
     is_long_sum = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
-    if is_long_sum or not space.is_small(_padding(inner, inner_tile) * _padding(outer, outer_tile)):
+    padding = _padding(inner, inner_tile) * _padding(outer, outer_tile)
+    if is_long_sum or not (space.is_small() and space.is_one_wave(padding)):
         inner_tile, outer_tile = _fitted(kind, space, inner, outer)
     row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
     return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
@@ -38,34 +39,34 @@ def _fitted(kind: str, space: Space, inner: int, outer: int) -> tuple[int, int]:
     return along, min(next_power_of_2(outer), area // along)
 
 
+def filled(space: Space, tiling: Tiling) -> Tiling:
+    """For a tile of one column: a shorter one if the rows fill that better, with fewer warps."""
+    tile = _least_padding(length(tiling.rows), tiling.row_tile, WARP * space.lanes)
+    return tiling._replace(row_tile=tile, warps=max(1, tiling.warps * tile // _area(tiling.kind, space)))
+
+
 def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
     """Join several rows into one that is a whole number of vectors and, if there are enough, fills whole tiles."""
     (size, strides), *outer = rows
     unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
     factor = unit // math.gcd(length(columns), unit) if length(columns) % space.lanes else 1
+    is_cut = size % unit != 0 and not outer  # for some lengths, so all share the kernel that allows it
     fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
     while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
-        if size % (2 * factor) == factor:  # a last row that is cut short costs registers
+        if size % (2 * factor) and not is_cut:  # a last row that is cut short costs registers
             break
         factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
         return None
     fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
-    limit = size * length(columns) if size % factor else None
+    limit = size * length(columns) if is_cut else None
     return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
 
 
-def peeled(kind: str, space: Space) -> Tiling | None:
-    """Each program walks one run of the innermost dimension, from its first aligned element."""
-    rows, batch = space.dims[:1], space.dims[1:]
+def peeled(space: Space, tiling: Tiling) -> Tiling | None:
+    """Leave the tiles the whole vectors of each run of the innermost dimension, which must be their rows."""
     lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
-    if rows[0].strides[lead] != 1 or rows[0].size < WARP * space.lanes // 2:
-        return None
-    tiling = tiled(kind, space, batch, rows, ())
-    least = WARP * space.lanes  # which all short runs share
-    tile = least if rows[0].size <= 4 * least else _least_padding(rows[0].size, tiling.row_tile, least)
-    warps = min(tiling.warps, max(1, tiling.warps * tile // _area(kind, space)))
-    return tiling._replace(row_tile=tile, column_tile=1, warps=warps, peeled=lead)
+    return tiling._replace(peeled=lead, grain=space.lanes) if tiling.rows[0].strides[lead] == 1 else None
 
 
 def shifted(kind: str, space: Space) -> Tiling | None:
@@ -77,13 +78,10 @@ def shifted(kind: str, space: Space) -> Tiling | None:
         return None
     # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
     keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
-    reach, area = columns[0].size + lanes, area_of(kind, space) if space.reduced else _area(kind, space)
+    reach, area = columns[0].size + lanes, _area(kind, space)
     fewest = lanes if keeps and space.summed else 1
-    if space.reduced:
-        least = _COMMON_SHIFTED if space.is_one_wave(_COMMON_SHIFTED / columns[0].size) else _COMMON_SIDE
-        tile = max(least, next_power_of_2(reach))
-    else:  # a row may span several tiles, which overlap by at most a sixteenth
-        tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
+    # A row may span several tiles, which overlap by at most a sixteenth.
+    tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
     tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
     tiling = tiling._replace(shifted=lead, overlap=lanes)
     return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None

@@ -13,7 +13,10 @@ from .tuning import TABLE
 WARP = 32
 PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
 _MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
-_SHORT, _SHORT_REDUCED = 256, 512  # elements of the innermost dimension, which take whole vectors or none
+# Innermost lengths up to which some speed is given up for fewer kernels. docs/architecture.md has the rules.
+TINY, SHORT = 16, 1024
+_NARROW, _NARROW_REDUCED = 256, 512
+WALKED_VECTORS = 16  # the shortest side of a tile that a sum along memory walks
 
 
 class Tiling(NamedTuple):
@@ -29,6 +32,7 @@ class Tiling(NamedTuple):
     limit: int | None = None
     # Where rows lie along memory but start anywhere: the port whose first and last few elements are taken apart.
     peeled: int | None = None
+    grain: int = 1  # of the rows that are then left to the tiles: a vector
     # Where columns do so: the port that moves each row back to the start of its first vector.
     shifted: int | None = None
     overlap: int = 0  # of neighbouring tiles of columns, which leaves room for that
@@ -39,7 +43,7 @@ class Tiling(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return ceil_div(length(self.rows), self.row_tile)
+        return ceil_div(length(self.rows) // self.grain * self.grain, self.row_tile)
 
     @property
     def chunks(self) -> int:
@@ -62,9 +66,17 @@ class Tiling(NamedTuple):
     def thread_elements(self) -> int:
         return ceil_div(self.row_tile * self.column_tile, self.warps * WARP)
 
+    @property
+    def edge_rows(self) -> int:
+        """Triton gives a held tile the layout of its edges, so threads that shared an edge would share the tile too."""
+        is_held = self.reduces and not self.walks
+        return max(2 * self.grain, self.warps * WARP // self.column_tile if is_held else 0)
+
     def loops(self, space: Space) -> bool:
         """A short launch or run that sums is not worth compiling a second time, without the loop."""
-        is_short = length(space.dims) <= _MEDIUM or (self.peeled is not None and self.warps == 1)
+        is_short = length(space.dims) <= _MEDIUM
+        if self.kind == "sum_along" and space.dims[0].size <= SHORT and not space.is_small():
+            is_short = self.row_tile >= WALKED_VECTORS * space.lanes
         return self.steps > self.chunks or self.kind == "finish" or (bool(space.summed) and is_short)
 
     def stages(self, space: Space) -> int:
@@ -81,14 +93,15 @@ class Tiling(NamedTuple):
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
         # Each width is another kernel to compile, so a width is given up where it would gain little.
-        is_small = space.is_small()
-        is_short = bool(self.rows) and space.dims[0].size <= (_SHORT_REDUCED if space.reduced else _SHORT)
-        if self.kind == "finish" or (is_small and is_short):
+        is_small, size = space.is_small(), length(space.dims[:1])
+        is_short = bool(self.rows) and size <= (_NARROW_REDUCED if space.reduced else _NARROW)
+        is_tiny = size <= TINY and space.reduced[:1] == space.dims[:1] != ()
+        if self.kind == "finish" or (is_small and is_short) or is_tiny:
             return 1
         width = self._possible_width(space, port)
-        if width < min(space.lanes, space.ports[port].aligned_elements):  # part of a vector
-            is_fairly_short = bool(space.reduced) and space.dims[0].size <= 2 * _SHORT_REDUCED
-            width = min(width, 1 if is_small or is_short else 2 if is_fairly_short else width)
+        is_part = width < min(space.lanes, space.ports[port].aligned_elements)  # of a vector
+        if is_part and (is_small or is_short or (space.reduced and size <= SHORT)):
+            width = 1
         if port in space.large:
             return width
         is_moved_once = self.kind == "sum_across" and len(self.columns) > 1 and is_constant(self.rows, port)
@@ -100,7 +113,7 @@ class Tiling(NamedTuple):
     def _possible_width(self, space: Space, port: int) -> int:
         own = space.ports[port]
         if self.peeled is not None:
-            gaps = [dim.strides[port] - dim.strides[self.peeled] for dim in self.batch]
+            gaps = [dim.strides[port] - dim.strides[self.peeled] for dim in (*self.columns, *self.batch)]
             lead = space.ports[self.peeled]
             aligned = math.gcd(own.aligned_elements, lead.aligned_elements, own.start - lead.start, *gaps)
             return math.gcd(space.lanes, aligned) if self.rows[0].strides[port] == 1 else 1
