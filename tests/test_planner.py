@@ -57,7 +57,7 @@ LENGTHS = [*range(1, 82), *range(82, 1016, 13), *range(120, 1016, 56), *range(25
 
 @pytest.mark.parametrize(
     ("rows", "dtype"),
-    [*((rows, torch.bfloat16) for rows in (777, 5000, 50000, 1 << 20)), (264, torch.float32), (300007, torch.float32)],
+    [*((rows, torch.bfloat16) for rows in (777, 5000, 50000, 1 << 20)), (264, torch.float32), (435174, torch.float32)],
 )
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
@@ -92,6 +92,18 @@ def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
 def test_odd_rows_of_a_softmax_are_held_wide_and_fill_half_of_their_tile(width):
     for (launch,) in launches([(sw.softmax, [meta(8192, width)])]):
         assert launch.access_bytes == 16 and not launch.tiling.walks and launch.tiling.row_tile < 2 * width
+
+
+@pytest.mark.parametrize(("sines", "is_peeled"), [(1, True), (12, False)])
+def test_a_formula_that_is_bound_by_arithmetic_is_not_compiled_again_for_a_peel(sines, is_peeled):
+    series = sw.fuse(lambda x: sum(torch.sin(x * n) for n in range(1, sines + 1)).softmax(-1))
+    for (launch,) in launches([(series, [meta(4096, 1001)])]):
+        assert (launch.tiling.peeled is not None) == is_peeled
+
+
+def test_a_long_row_in_short_runs_stays_wide():
+    (launch,), _ = launches([(sw.fuse(lambda x: x - x.mean((1, 3), keepdim=True)), [meta(64, 256, 32, 16)])])
+    assert launch.access_bytes == 16
 
 
 @pytest.mark.parametrize("width", [2, 3, 5, 8, 12, 32, 64, 200, 768, 4096])

@@ -64,8 +64,8 @@ class Peel(NamedTuple):
     """For rows that lie along memory but start anywhere."""
 
     lead: int  # the port whose alignment decides where whole vectors start
-    width: int  # of its vectors
-    widths: tuple[int, ...]  # of every port's
+    width: int  # of a vector
+    widths: tuple[int, ...]  # of each port's accesses
     edge_rows: int  # of the tile that takes both ends
 
 

@@ -61,8 +61,8 @@ def choose_map(space: Space) -> Tiling:
             vectors = Dim(width // lanes, tuple(stride * lanes for stride in strides))
             return tiled("map", space, (), merged((vectors, *dims[1:])), (Dim(lanes, strides),))
     # Small tensors that may end inside a vector share one kernel, whether they do or not.
-    is_ragged = count % space.lanes or (space.is_small() and all(dim.size % space.lanes for dim in dims))
-    return tiled("map", space, (), (), dims, count if is_ragged else None)
+    may_be_ragged = count % space.lanes or (space.is_small() and all(dim.size % space.lanes for dim in dims))
+    return tiled("map", space, (), (), dims, count if may_be_ragged else None)
 
 
 def choose_sum(space: Space, multiprocessors: int) -> Tiling:
@@ -119,6 +119,7 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
             yield fold
             if inside[0].size % space.lanes == 0:  # it is as wide as those below, and spares their narrower tiles
                 continue
+        # Where all outputs sum over these rows, a batch would do no better than more columns, in another kernel.
         for columns in dict.fromkeys((summed_by(rest, others), rest, inside if others and inside else rest)):
             yield tiled(kind, space, without(rest, columns), rows, columns)
         crossing = summed_by(rest, others)

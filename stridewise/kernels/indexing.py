@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     """Some rows of a program's columns."""
 
     place: tl.tuple  # the rows' `coordinates`
-    row_mask: tl.tensor
+    row_mask: tl.tensor  # for ports without columns. With a peel there are none, and it means nothing
     mask: tl.tensor
     # A mask that ends inside a vector would make every access narrow, so wide ones have masks of their own.
     whole: tl.tensor  # the vectors that lie wholly inside `mask`

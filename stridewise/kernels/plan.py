@@ -70,7 +70,7 @@ def _space(work: Work) -> tuple[Formula, Space]:
     formula, (ports, strides) = work.formula, zip(*work.placed, strict=True)
     if len({port.tensor for port in ports}) < len(ports):
         formula, ports, strides = packed(formula, work.scalars, ports, strides, work.shape)  # type: ignore[assignment]
-    return formula, Space.of(work.shape, ports, strides, len(formula.steps), work.reduced)
+    return formula, Space.of(work.shape, ports, strides, formula.steps, work.reduced)
 
 
 class _Planner:

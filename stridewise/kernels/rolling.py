@@ -7,21 +7,13 @@ holds only a few copies, and leaves the loads and stores as wide as they were.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
 
 from ..formula.graph import Step
-from ..formula.primitives import PRIMITIVES
+from .code_size import code_size
 from .language import device_function
 
-_BUDGET = 4096  # of a formula's copies, in PTX instructions or what takes as long to compile: about a second
-_SIZES = {
-    **dict.fromkeys(("pow", "pow_number", "sin", "cos", "tan"), 120),
-    **dict.fromkeys(("fmod", "remainder", "floor_divide", "logaddexp", "binary_cross_entropy", "atan2"), 70),
-    **dict.fromkeys(("div", "half_div", "trunc_divide", "sqrt", "random16", "random32", "half_normal_cdf"), 12),
-    **dict.fromkeys(("sigmoid", "normal_cdf"), 30),
-}
-_LIBDEVICE_SIZE, _FP64_FACTOR = 20, 3
+_BUDGET = 4096  # the code size of a formula's copies, which take about a second to compile
 
 
 class Threads(NamedTuple):
@@ -33,13 +25,7 @@ class Threads(NamedTuple):
 
 
 def affordable_copies(steps: Iterable[Step]) -> int:
-    return 1 << max(1, _BUDGET // max(1, sum(map(_size, steps)))).bit_length() - 1
-
-
-def _size(step: Step) -> int:
-    is_libdevice = step.op in PRIMITIVES and "libdevice" in PRIMITIVES[step.op].triton
-    size = _SIZES.get(step.op, _LIBDEVICE_SIZE if is_libdevice else int(step.op != "constant"))
-    return size * _FP64_FACTOR if size > 1 and step.dtype in (torch.float64, torch.int64) else size
+    return 1 << max(1, _BUDGET // max(1, code_size(steps))).bit_length() - 1
 
 
 @device_function

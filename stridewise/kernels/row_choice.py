@@ -1,6 +1,6 @@
 """Choose a tiling for a space with reductions.
 
-A row that fits is *held* in registers, as the columns of a tile. A longer one is *walked*, once for each pass and once
+A row that fits is *held* in registers, along one side of a tile. A longer one is *walked*, once for each pass and once
 more for the results. One of several dimensions, such as a group of channels, may span both sides of the tile.
 """
 
@@ -86,7 +86,8 @@ def _held_peeled(space: Space) -> Tiling | None:
     if space.summed or space.is_small() or size <= TINY:
         return None
     # A norm saves statistics only from a certain length, which must not fall among the lengths of one tile.
-    saves = len({port.is_statistic for port in space.ports if port.is_output}) > 1
+    outputs = [port for port in space.ports if port.is_output]
+    saves = outputs[-1].is_statistic and not outputs[0].is_statistic
     side = coarse_side(space, max(size if saves else size // space.lanes * space.lanes, 2 * TINY))
     warps = _warps(space, max(side, area), 1)
     tiling = Tiling("held", (), space.reduced, space.dims[1:], side, max(1, area // side), warps, 1, reduces=(0,))

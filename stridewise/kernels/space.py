@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..formula.graph import Step
 from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
@@ -72,12 +73,17 @@ def merged(dims: Sequence[Dim]) -> Axis:
 class Space:
     ports: tuple[Port, ...]  # inputs first
     dims: Axis
-    steps: int = 0  # of the formula
+    steps: tuple[Step, ...] = ()  # of the formula
     reduced: Axis = ()  # those of `dims` that make up a row of its reductions
 
     @classmethod
     def of(
-        cls, shape: Shape, ports: Sequence[Port], strides: Sequence[Shape], steps: int = 0, reduced: Sequence[int] = ()
+        cls,
+        shape: Shape,
+        ports: Sequence[Port],
+        strides: Sequence[Shape],
+        steps: Sequence[Step],
+        reduced: Sequence[int],
     ) -> "Space":
         def importance(port: int) -> tuple[int, bool]:
             count = math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride)
@@ -90,7 +96,7 @@ class Space:
         for in_row, run in itertools.groupby(order, lambda dim: dim - len(shape) in reduced):
             found = merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in run])
             dims, row = dims + found, row + found * in_row
-        return cls(tuple(ports), dims, steps, row)
+        return cls(tuple(ports), dims, tuple(steps), row)
 
     def is_small(self) -> bool:
         """Whether the launch costs more than any layout."""

@@ -2,12 +2,14 @@
 
 import math
 
+from .code_size import code_size
 from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
 from .tiling import WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
 STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _LONG = 60  # steps of a formula that keep a thread busy with one vector
+_MAX_PEELED_CODE = 512  # a larger formula is bound by its arithmetic, and a peel would compile it twice
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _MIN_FOLDED_ROWS = 32  # which fill a tile's other side
 _COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
@@ -50,23 +52,26 @@ def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> T
     (size, strides), *outer = rows
     unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
     factor = unit // math.gcd(length(columns), unit) if length(columns) % space.lanes else 1
-    is_cut = size % unit != 0 and not outer  # for some lengths, so all share the kernel that allows it
+    # Some lengths would then leave the last row short, so all share the kernel that allows it.
+    may_be_cut = size % unit != 0 and not outer
     fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
     while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
-        if size % (2 * factor) and not is_cut:  # a last row that is cut short costs registers
+        if size % (2 * factor) and not may_be_cut:  # a last row that is cut short costs registers
             break
         factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
         return None
     fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
-    limit = size * length(columns) if is_cut else None
+    limit = size * length(columns) if may_be_cut else None
     return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
 
 
 def peeled(space: Space, tiling: Tiling) -> Tiling | None:
     """Leave the tiles the whole vectors of each run of the innermost dimension, which must be their rows."""
     lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
-    return tiling._replace(peeled=lead, grain=space.lanes) if tiling.rows[0].strides[lead] == 1 else None
+    if tiling.rows[0].strides[lead] != 1 or code_size(space.steps) > _MAX_PEELED_CODE:
+        return None
+    return tiling._replace(peeled=lead, grain=space.lanes)
 
 
 def shifted(kind: str, space: Space) -> Tiling | None:
@@ -79,7 +84,7 @@ def shifted(kind: str, space: Space) -> Tiling | None:
     # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
     keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
     reach, area = columns[0].size + lanes, _area(kind, space)
-    fewest = lanes if keeps and space.summed else 1
+    fewest = lanes if keeps else 1
     # A row may span several tiles, which overlap by at most a sixteenth.
     tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
     tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
@@ -117,7 +122,7 @@ def _area(kind: str, space: Space) -> int:
     shares = ceil_div(len(space.large) + len(space.summed), 4)
     if space.summed:  # its totals are as large as the tile, so take only what keeps memory busy
         shares = max(shares, sum(not space.ports[port].is_output for port in space.large))
-    return area_of(kind, space, TABLE[kind].vectors if space.steps > _LONG else shares)
+    return area_of(kind, space, TABLE[kind].vectors if len(space.steps) > _LONG else shares)
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:

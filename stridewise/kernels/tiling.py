@@ -28,12 +28,12 @@ class Tiling(NamedTuple):
     column_tile: int
     warps: int
     parts: int = 0  # programs that divide the tiles of rows among them; 0 for one program a tile
-    # Where the last vector or folded row is partly filled: the true count of rows times columns.
+    # Where the last vector or folded row may be partly filled: the true count of rows times columns.
     limit: int | None = None
     # Where rows lie along memory but start anywhere: the port whose first and last few elements are taken apart.
     peeled: int | None = None
-    grain: int = 1  # of the rows that are then left to the tiles: a vector
-    # Where columns do so: the port that moves each row back to the start of its first vector.
+    grain: int = 1  # with a peel, the elements of a vector: the other tiles take a multiple of so many rows
+    # Where columns start anywhere: the port that moves each row back to the start of its first vector.
     shifted: int | None = None
     overlap: int = 0  # of neighbouring tiles of columns, which leaves room for that
     # The innermost dimension of the columns, if outputs may keep it and sum over the others; else 1.
@@ -68,16 +68,17 @@ class Tiling(NamedTuple):
 
     @property
     def edge_rows(self) -> int:
-        """Triton gives a held tile the layout of its edges, so threads that shared an edge would share the tile too."""
+        """Of the tile for a peel's ends. Triton lays a held tile out alike, so each thread must get an element."""
         is_held = self.reduces and not self.walks
         return max(2 * self.grain, self.warps * WARP // self.column_tile if is_held else 0)
 
     def loops(self, space: Space) -> bool:
-        """A short launch or run that sums is not worth compiling a second time, without the loop."""
-        is_short = length(space.dims) <= _MEDIUM
+        """Some sums loop over a single tile, which spares compiling them a second time without the loop."""
         if self.kind == "sum_along" and space.dims[0].size <= SHORT and not space.is_small():
-            is_short = self.row_tile >= WALKED_VECTORS * space.lanes
-        return self.steps > self.chunks or self.kind == "finish" or (bool(space.summed) and is_short)
+            shares_kernel = self.row_tile >= WALKED_VECTORS * space.lanes  # with longer runs
+        else:
+            shares_kernel = bool(space.summed) and length(space.dims) <= _MEDIUM
+        return self.steps > self.chunks or self.kind == "finish" or shares_kernel
 
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
@@ -95,7 +96,7 @@ class Tiling(NamedTuple):
         # Each width is another kernel to compile, so a width is given up where it would gain little.
         is_small, size = space.is_small(), length(space.dims[:1])
         is_short = bool(self.rows) and size <= (_NARROW_REDUCED if space.reduced else _NARROW)
-        is_tiny = size <= TINY and space.reduced[:1] == space.dims[:1] != ()
+        is_tiny = size <= TINY and len(space.reduced) == 1 and space.reduced[0] is space.dims[0]
         if self.kind == "finish" or (is_small and is_short) or is_tiny:
             return 1
         width = self._possible_width(space, port)
@@ -105,7 +106,9 @@ class Tiling(NamedTuple):
         if port in space.large:
             return width
         is_moved_once = self.kind == "sum_across" and len(self.columns) > 1 and is_constant(self.rows, port)
-        return 1 if is_moved_once else min(width, max(self.access_width(space, large) for large in space.large))
+        if is_moved_once or (is_part and self.kind == "sum_along"):
+            return 1
+        return min(width, max(self.access_width(space, large) for large in space.large))
 
     def is_any_wide(self, space: Space) -> bool:
         return any(self.access_width(space, port) > 1 for port in space.large)
