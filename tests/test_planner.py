@@ -52,12 +52,25 @@ def test_kinds_of_layout_get_wide_accesses_enough_programs_and_few_partial_sums(
     assert len(call.forward.launches) == 1
 
 
-LENGTHS = [*range(1, 82), *range(82, 1016, 13), *range(120, 1016, 56), *range(255, 265), *range(1016, 1025)]
+LENGTHS = sorted(
+    {
+        *range(1, 140),
+        *range(140, 1016, 13),
+        *range(120, 1016, 56),
+        *range(255, 265),
+        *range(504, 520),
+        *range(1016, 1025),
+    }
+)
 
 
 @pytest.mark.parametrize(
     ("rows", "dtype"),
-    [*((rows, torch.bfloat16) for rows in (777, 5000, 50000, 1 << 20)), (264, torch.float32), (435174, torch.float32)],
+    [
+        *((rows, torch.bfloat16) for rows in (777, 4096, 5000, 8192, 50000, 1 << 20)),
+        (264, torch.float32),
+        (435174, torch.float32),
+    ],
 )
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
@@ -65,7 +78,7 @@ def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
         assert 0 < kernel_count(group) <= 12
 
 
-@pytest.mark.parametrize("rows", [256, 300, 777, 2056, 8192, 12608, 20011, 50000, 1 << 20])
+@pytest.mark.parametrize("rows", [256, 300, 777, 1024, 2056, 8192, 12608, 20011, 50000, 1 << 16, 1 << 20])
 def test_a_product_with_a_row_needs_at_most_12_kernels_for_both_ways(rows):
     forward, backward = launches(sized("`mul` by a row", rows, LENGTHS))
     assert kernel_count(forward + backward) <= 12
