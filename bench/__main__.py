@@ -13,7 +13,7 @@ import torch
 from . import plots, report, results
 from .cases import CASES, DTYPES
 from .counted import Count
-from .models import BACKEND, CountedStep, TrainingStep, implementations
+from .models import BACKEND, CountedStep, TrainingStep, training_steps
 from .networks import NETWORKS
 from .overheads import Overheads
 from .rows import OURS, Row
@@ -36,18 +36,17 @@ def _batches(options: argparse.Namespace) -> list[tuple[list[Job], dict[str, str
     """The jobs, most valuable first, with the environment that they need."""
 
     def chosen(*names: str) -> bool:
-        return any(options.filter.lower() in name.lower() for name in names)
+        return any(part.lower() in name.lower() for part in options.filter for name in names)
 
     names = [name for name, case in CASES.items() if chosen(name, case.group)]
     cases = [(name, dtype) for dtype in options.dtypes for name in names]
     models = [name for name in NETWORKS if chosen(name, "models") and not options.rows_only]
     if torch.cuda.is_available():
         rows: list[Job] = [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
-        whole: list[Job] = [TrainingStep(name, way, "cuda") for name in models for way in implementations(name)]
-        whole += [Overheads()] if chosen("overheads") and not options.rows_only else []
-        return [(rows[: len(names)] + whole + rows[len(names) :], {})]
+        overheads: list[Job] = [Overheads()] if chosen("overheads") and not options.rows_only else []
+        return [(training_steps(models, options.tiny) + rows[: len(names)] + overheads + rows[len(names) :], {})]
     checks: list[Job] = [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
-    checks += [TrainingStep(name, way, "cpu") for name in models for way in (BACKEND, OURS, "eager")]
+    checks += [TrainingStep(name, way, "cpu", tiny=True) for name in models for way in (BACKEND, OURS, "eager")]
     counts: list[Job] = [CountedStep(name) for name in models]
     counts += [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
     return [(checks, {"TRITON_INTERPRET": "1"}), (counts, {"TRITON_INTERPRET": "0"})]
@@ -87,13 +86,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("bench-report"), help="folder to write (default: %(default)s)")
     parser.add_argument(
-        "--filter", default="", help="only cases or groups with this in their name; also models, overheads"
+        "--filter",
+        nargs="+",
+        default=[""],
+        help="only cases, groups, models or overheads with such a word in their name",
     )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument(
         "--sizes", type=_sizes, default=_SIZES, help="bytes that a forward moves (default: %(default)s)"
     )
     parser.add_argument("--rows-only", action="store_true", help="leave out the models and the overheads")
+    parser.add_argument("--tiny", action="store_true", help="shrink the models, for a simulated GPU")
     parser.add_argument("--minutes", type=float, default=math.inf, help="report what is done by then")
     parser.add_argument("--resume", action="store_true", help="keep the results in --out, and run what they lack")
     parser.add_argument("--render", type=Path, metavar="FILE", help="report on this data file instead of measuring")
@@ -108,7 +111,9 @@ def main() -> int:
         options.out.mkdir(parents=True, exist_ok=True)
         data = _measure(options, kept)
     else:
-        parser.error(f"nothing to run matches {options.filter!r}; the cases are: {', '.join(CASES)}")
+        parser.error(
+            f"nothing to run matches {' or '.join(map(repr, options.filter))}; the cases are: {', '.join(CASES)}"
+        )
     plots.draw(data, options.out)
     print(re.split(r"\n## (?:bf16|fp32),", report.markdown(data))[0], f"\nThe full report is in {options.out}.")
     errors = {r["error"] for r in data["records"] if "error" in r and r.get("implementation", OURS) in (OURS, BACKEND)}

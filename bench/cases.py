@@ -30,7 +30,8 @@ class Case(NamedTuple):
     trained: int | None = None  # how many of the inputs, from the first, get a gradient; all by default
     eager_is_countable: bool = True  # not where a GPU runs one kernel for what is several operators elsewhere
     is_random: bool = False  # so that implementations can agree only in the size of their results
-    peer_waits: bool = False  # for the GPU, so that no CUDA graph can capture it
+    # The peer finds the gradient in its forward, and waits for the GPU, so that no CUDA graph can capture it.
+    peer_is_joint: bool = False
 
 
 def _fit(count: int, *inner: int) -> tuple[int, ...]:
@@ -159,7 +160,7 @@ def _cross_entropy(classes: int) -> Case:
 
     name, liger = _liger("cross_entropy", "LigerCrossEntropyFunction", 0, 1, then=(None,))
     peer = name, lambda *given: liger(*given)[0]
-    return Case("rows", sw.cross_entropy, functional.cross_entropy, inputs, 1, peer, trained=1, peer_waits=True)
+    return Case("rows", sw.cross_entropy, functional.cross_entropy, inputs, 1, peer, trained=1, peer_is_joint=True)
 
 
 def _builtin_lstm(gates: Tensor, cell: Tensor) -> Any:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,14 +29,24 @@ class Stage(NamedTuple):
     log: str
     share: float  # of the time that is left, at most
     arguments: list[str]
+    rehearsal: Sequence[str] = ()  # further arguments, which leave one tiny sample of its work
 
 
+_BENCH = ["-m", "bench", "--resume"]
+_TINY = ["--tiny", "--sizes", "4KB", "--dtypes", "bf16", "--filter"]
 STAGES = [
-    Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"]),
-    Stage("256 MB bf16 rows", "bench", 0.5, ["-m", "bench", "--rows-only", "--sizes", "256MB", "--dtypes", "bf16"]),
-    Stage("demo", "demo", 0.15, ["-m", "stridewise"]),
-    Stage("tests", "tests", 0.6, [*_PYTEST, "-n", "logical", "--durations=10"]),
-    Stage("bench", "bench", 1, ["-m", "bench", "--resume"]),
+    Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"], ["-k", "timers"]),
+    Stage("whole models", "bench", 0.5, [*_BENCH, "--filter", "models"], [*_TINY, "MLP"]),
+    Stage(
+        "256 MB bf16 rows",
+        "bench",
+        0.6,
+        [*_BENCH, "--rows-only", "--sizes", "256MB", "--dtypes", "bf16"],
+        [*_TINY, "32000 classes"],
+    ),
+    Stage("demo", "demo", 0.25, ["-m", "stridewise"], ["--tiny"]),
+    Stage("tests", "tests", 0.8, [*_PYTEST, "-n", "logical", "--durations=10"], ["-n", "0", "tests/test_helpers.py"]),
+    Stage("bench", "bench", 1, _BENCH, [*_TINY, "bias"]),
 ]
 
 
@@ -78,6 +89,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
     parser.add_argument("folder", type=Path, help="receives at most 8 files")
     parser.add_argument("--minutes", type=float, default=8, help="the limit for all of it (default: %(default)s)")
+    parser.add_argument("--rehearse", action="store_true", help="run a tiny sample of each stage, for a simulated GPU")
     options = parser.parse_args()
     if not options.minutes > 0:
         parser.error(f"--minutes must be positive, not {options.minutes}")
@@ -92,7 +104,8 @@ def main() -> int:
         return "\n".join([*(f"{name}: {outcome}" for name, outcome in outcomes.items()), *_findings(folder), ""])
 
     try:
-        for name, log, share, arguments in STAGES:
+        for name, log, share, arguments, rehearsal in STAGES:
+            arguments = [*arguments, *rehearsal] if options.rehearse else arguments
             seconds = max(0, share * (deadline - time.monotonic()))
             if log == "bench":
                 minutes = max(seconds - _BENCH_MARGIN, seconds / 2) / 60

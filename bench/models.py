@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +20,14 @@ from .timing import Step, call_time, empty_disk_caches, peak_bytes
 from .workers import Job, Record
 
 BACKEND = "stridewise backend"  # and OURS is `sw.nn` where a model has drop-ins, or else `accelerate`
+_STEP_BYTES = 4 << 30
 
 
-def implementations(model: str) -> list[str]:
-    liger = ["Liger"] if model == "Llama" and importlib.util.find_spec("liger_kernel") else []
-    return [BACKEND, "eager", COMPILED, *liger, OURS]
+def training_steps(models: Sequence[str], tiny: bool) -> list[Job]:
+    """By implementation, since a wave of jobs waits for its slowest compiler."""
+    with_liger = [name for name in models if name == "Llama" and importlib.util.find_spec("liger_kernel")]
+    ways = {BACKEND: models, "eager": models, COMPILED: models, "Liger": with_liger, OURS: models}
+    return [TrainingStep(name, way, "cuda", tiny) for way, names in ways.items() for name in names]
 
 
 @dataclass
@@ -33,6 +37,7 @@ class TrainingStep(Job):
     model: str
     implementation: str
     device: str
+    tiny: bool = False
     step: Step | None = field(default=None, repr=False)
     accelerated: Any = field(default=None, repr=False)  # the last step's report
     found: Record = field(default_factory=dict, repr=False)
@@ -42,6 +47,10 @@ class TrainingStep(Job):
     def is_isolated(self) -> bool:  # type: ignore[override]
         """So that the first step finds nothing compiled, and Liger's patches reach no other model."""
         return self.device == "cuda"
+
+    @property
+    def gpu_bytes(self) -> int:  # type: ignore[override]
+        return 0 if self.tiny else _STEP_BYTES
 
     def prepare(self) -> None:
         self.caches.enter_context(empty_disk_caches())
@@ -58,13 +67,13 @@ class TrainingStep(Job):
     def _step(self) -> Step:
         drops_in = self.implementation == OURS and NETWORKS[self.model].has_drop_ins
         accelerates = self.implementation == OURS and not drops_in
-        model, loss_of = build(self.model, self.device, sw.nn if drops_in else torch.nn)
+        model, loss_of = build(self.model, self.device, sw.nn if drops_in else torch.nn, self.tiny)
         run, parameters = self._wrapped(model), list(model.parameters())
 
         def step() -> Tensor:
-            # Without a GPU the point is to check the kernels, which `auto` would not run.
+            # A tiny model is there to check the kernels, which `auto` would not run.
             with (
-                sw.backend("auto" if self.device == "cuda" else "triton"),
+                sw.backend("triton" if self.tiny else "auto"),
                 sw.accelerate() if accelerates else contextlib.nullcontext() as self.accelerated,
             ):
                 loss = loss_of(run)

@@ -116,13 +116,12 @@ _ALL = {
 NETWORKS = {name: network for name, network in _ALL.items() if importlib.util.find_spec(network.needs)}
 
 
-def build(name: str, device: str, layers: Any = nn) -> Built:
-    """Tiny on the CPU, where it is only checked."""
+def build(name: str, device: str, layers: Any = nn, tiny: bool = False) -> Built:
     before = torch.get_default_dtype()
     torch.manual_seed(0)
     torch.set_default_dtype(NETWORKS[name].dtype)
     try:
         with torch.device(device):
-            return NETWORKS[name].build(device == "cpu", layers)
+            return NETWORKS[name].build(tiny, layers)
     finally:
         torch.set_default_dtype(before)

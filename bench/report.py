@@ -11,7 +11,7 @@ from .workers import NOT_RUN
 
 NOISE = 0.03  # two timings closer than this, or whose quantiles overlap, are a tie
 LARGE = 1 << 28  # bytes, from which the targets apply
-_COPY_TARGETS = {"forward": 0.9, "backward": 0.85}
+_COPY_TARGETS = {"forward": 0.9, "backward": 0.85, "both": 0.85}
 _ROW_TARGETS = {"LayerScale (mul)": 2.0, "per-feature divisor (div)": 4.0}
 Row = dict[str, dict[str, Any]]
 

@@ -25,6 +25,7 @@ OURS, COMPILED = "stridewise", "torch.compile"
 _TOLERANCES = {"bf16": 3e-2, "fp32": 1e-4}
 _DRAWS_DIFFER = 0.2
 _CHECKED_BYTES = 1 << 25  # above this, float64 is too large to keep in every worker, and eager is the reference
+_PEAK_OVER_SIZE = 8  # of the memory that checking a row takes
 
 
 def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
@@ -36,6 +37,12 @@ def steps(function: Function, inputs: Sequence[Tensor]) -> dict[str, Step]:
     seeds = [torch.empty_like(y).copy_(draw(y.shape)) for y in outputs]
     backward = functools.partial(torch.autograd.grad, outputs, trained, seeds, retain_graph=True, allow_unused=True)
     return {"forward": lambda: function(*inputs)} | ({"backward": backward} if trained else {})
+
+
+def both_directions(function: Function, inputs: Sequence[Tensor]) -> Step:
+    """For a loss, whose backward starts from 1."""
+    trained = [x for x in inputs if x.requires_grad]
+    return lambda: torch.autograd.grad(function(*inputs), trained)
 
 
 def floor_bytes(function: Function, inputs: Sequence[Tensor]) -> dict[str, int]:
@@ -53,6 +60,10 @@ class Row(Job):
     timed: bool = True
     functions: dict[str, Function] = field(default_factory=dict, repr=False)
     errors: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def gpu_bytes(self) -> int:  # type: ignore[override]
+        return _PEAK_OVER_SIZE * self.size
 
     def prepare(self) -> None:
         case = CASES[self.case]
@@ -80,6 +91,8 @@ class Row(Job):
     def measure(self) -> list[Record]:
         inputs = self._inputs()
         floors = floor_bytes(CASES[self.case].ours, inputs)
+        if CASES[self.case].peer_is_joint:
+            floors["both"] = sum(floors.values())
         identity = {
             "kind": "row",
             "case": self.case,
@@ -91,10 +104,10 @@ class Row(Job):
         records = [{**identity, "implementation": name, "error": error} for name, error in self.errors.items()]
         if not self.timed:
             return [*records, {**identity, "kind": "checked"}]
-        correct = {name: function for name, function in self.functions.items() if name not in self.errors}
+        correct = [name for name in self.functions if name not in self.errors]
         if COMPILED in correct:
             forget_tuning()
-        makers = {name: functools.partial(steps, function, inputs) for name, function in correct.items()}
+        makers = {name: functools.partial(self._steps, name, inputs) for name in correct}
         for name, make_steps in (makers | {"copy": functools.partial(_copies, floors, self.device)}).items():
             try:
                 with _context(name):
@@ -107,6 +120,15 @@ class Row(Job):
                     {**identity, "implementation": name, "error": f"while timing: {self._logged(name, error)}"}
                 )
         return records
+
+    def _steps(self, name: str, inputs: Sequence[Tensor]) -> dict[str, Step]:
+        function = self.functions[name]
+        each = {} if self._is_joint(name) else steps(function, inputs)
+        return each | ({"both": both_directions(function, inputs)} if CASES[self.case].peer_is_joint else {})
+
+    def _is_joint(self, name: str) -> bool:
+        case = CASES[self.case]
+        return case.peer_is_joint and case.peer is not None and name == case.peer[0]
 
     def _logged(self, name: str, error: Exception) -> str:
         """Printed at once, since a fault on the GPU ends this process before it can return a record."""
@@ -124,8 +146,7 @@ class Row(Job):
         step()  # a first call may compile or autotune
         peak = peak_bytes(step)
         whole = call_time(step, calls=max(2, min(10, (1 << 31) // self.size)))
-        case = CASES[self.case]
-        kernel = kernel_time(step if case.peer_waits and case.peer and name == case.peer[0] else captured(step))
+        kernel = kernel_time(step if self._is_joint(name) else captured(step))
         return {"implementation": name, "kernel_us": kernel, "call_us": whole, "peak_bytes": peak}
 
 

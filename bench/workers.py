@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import math
 import multiprocessing
 import os
@@ -17,12 +18,13 @@ from tqdm import tqdm
 
 Record = dict[str, Any]
 NOT_RUN = "not run: out of time"
-_GPU_BYTES_A_WORKER = 8 << 30  # a row of 1 GB peaks at 6 GiB, and a process's CUDA context takes some more
+_CONTEXT_BYTES = 600 << 20  # of GPU memory, for each process
 _COMPILE_SHARE = 0.7  # of the time left, so that one slow job cannot keep its wave from being measured
 
 
 class Job(ABC):
     is_isolated = False  # in a process that runs no other job
+    gpu_bytes = 0  # about its peak
 
     @abstractmethod
     def prepare(self) -> None: ...
@@ -43,14 +45,17 @@ def run_jobs(
     A job that fails, or that there is no time for, gives one record with an `error`.
     """
     count = processes or len(os.sched_getaffinity(0))
+    room = math.inf
     if torch.cuda.is_available():
-        count = min(count, _fitting_workers(torch.cuda.get_device_properties(0).total_memory))
+        total = torch.cuda.get_device_properties(0).total_memory
+        count = max(1, min(count, total // 4 // _CONTEXT_BYTES))
+        room = total - count * _CONTEXT_BYTES
     workers, deadline = [_Worker(environment or {}) for _ in range(count)], time.monotonic() + seconds
     records, done = [], 0
     try:
         with tqdm(total=len(jobs), mininterval=1) as bar:
             while done < len(jobs) and time.monotonic() < deadline:
-                wave = jobs[done : done + count]
+                wave = _fitting(jobs[done : done + count], room)
                 for job, found in _run_wave(list(zip(workers, wave, strict=False)), deadline):
                     records += found
                     arrived([{**record, "job": repr(job)} for record in found])
@@ -63,8 +68,10 @@ def run_jobs(
     return records + not_run
 
 
-def _fitting_workers(gpu_bytes: int) -> int:
-    return max(1, gpu_bytes // _GPU_BYTES_A_WORKER)
+def _fitting(jobs: Sequence[Job], gpu_bytes: float) -> Sequence[Job]:
+    """The first job, and as many more as fit beside it."""
+    needs = itertools.accumulate(job.gpu_bytes for job in jobs)
+    return jobs[: max(1, sum(need <= gpu_bytes for need in needs))]
 
 
 def _run_wave(wave: Sequence[tuple["_Worker", Job]], deadline: float) -> Iterator[tuple[Job, list[Record]]]:

@@ -1,9 +1,10 @@
 """`python -m stridewise`: check the three ways in against eager PyTorch, then time them, or count their bytes."""
 
+import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -93,18 +94,21 @@ def counted(way: Way) -> str:
     )
 
 
-def main() -> int:
+def main(arguments: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(prog="python -m stridewise", description="Check stridewise against eager PyTorch.")
+    parser.add_argument("--tiny", action="store_true", help="measure at the size of the checks, for a simulated GPU")
+    measured = SMALL if parser.parse_args(arguments).tiny else LARGE
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
     backend, reason = resolve(requested_backend(), torch.device(device))
     print(f"stridewise {sw.__version__}, torch {torch.__version__}")
     print(f"device: {torch.cuda.get_device_name() if on_gpu else 'CPU'}")
     print(f"backend: {backend}, because {reason}")
-    print(f"Checks are in fp32 on {SMALL}. Figures are for a forward and backward in bf16 on {LARGE}.")
+    print(f"Checks are in fp32 on {SMALL}. Figures are for a forward and backward in bf16 on {measured}.")
     if not on_gpu:
         print("There is no GPU, so nothing is timed. Bytes are counted from shapes, and leave out matrix products.")
     torch.manual_seed(0)
-    large_ways = three_ways(LARGE, torch.bfloat16, "cuda" if on_gpu else "meta")
+    large_ways = three_ways(measured, torch.bfloat16, "cuda" if on_gpu else "meta")
     all_agree = True
     for small, large in zip(three_ways(SMALL, torch.float32, device), large_ways, strict=True):
         print(f"\n{small.title}")
@@ -119,4 +123,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

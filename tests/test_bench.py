@@ -152,10 +152,10 @@ def test_the_compiled_peer_is_compiled_again_when_it_is_timed(monkeypatch):
 
 def test_a_model_row_records_what_accelerate_took():
     pytest.importorskip("transformers")
-    job = models.TrainingStep("Llama", "stridewise", DEVICE)
+    job = models.TrainingStep("Llama", "stridewise", DEVICE, tiny=True)
     job.prepare()
     (record,) = job.measure()
-    assert "mul" in record["taken"] or "too small" in record["left"]  # on a GPU, that depends on the tuning table
+    assert "mul" in record["taken"]
     timed = {"call_us": [1, 1, 1], "peak_bytes": 1, **record}
     assert f"| {sum(record['taken'].values())} of " in report.markdown({**results.environment(), "records": [timed]})
 

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from bench import gpu_check, results, workers
+from bench.rows import Row
 
 from .helpers import ROOT
 
@@ -48,8 +49,9 @@ def test_a_time_limit_ends_a_job_that_hangs_and_lists_the_rest(monkeypatch):
     assert [record.get("error") for record in records] == [None, workers.NOT_RUN, workers.NOT_RUN]
 
 
-def test_workers_leave_room_for_the_largest_row():
-    assert [workers._fitting_workers(gigabytes << 30) for gigabytes in (6, 24, 79)] == [1, 3, 9]
+def test_a_wave_fits_in_the_gpus_memory():
+    jobs = [Row("tanh", "bf16", size << 20, "cuda") for size in (1024, 256, 256, 1024)]
+    assert [len(workers._fitting(jobs, gigabytes << 30)) for gigabytes in (4, 12, 79)] == [1, 3, 4]
 
 
 def test_failures_and_time_outs_are_logged(tmp_path):
