@@ -41,6 +41,9 @@ class Journal:
         name, operands = getattr(func, "__name__", ""), tensors_in((args, kwargs))
         if name not in _SETTERS and (targets := surely_written(func, args, kwargs)):
             return self._write(targets, operands, lambda: func(*args, **kwargs))
+        if name == "tolist":  # whose copy from a GPU would count as a recorded graph
+            with torch.no_grad():
+                return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if name != "__get__" and (results := tensors_in(result)):
             with internals.without_torch_functions():
