@@ -16,11 +16,14 @@ Key = tuple[int, int]
 
 
 def activations_behind(formula: Formula, index: int) -> list[int]:
-    """The steps whose derivative needs only their result, and of which this step is a cast or a choice."""
-    op, args, _, _ = formula.steps[index]
-    if op in ("cast", "where"):
-        return [found for arg in args[-2:] for found in activations_behind(formula, arg)]
-    return [index] if args and PRIMITIVES[op].needs_only_result else []
+    """The step whose derivative needs only its result, if this step is that or its one floating cast.
+
+    Behind a `where` or another cast, the activation has values that this step has lost.
+    """
+    step = formula.steps[index]
+    if step.op == "cast" and step.dtype.is_floating_point:
+        step = formula.steps[index := step.args[0]]
+    return [index] if step.op in PRIMITIVES and PRIMITIVES[step.op].needs_only_result else []
 
 
 def restate(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) -> list[Value]:

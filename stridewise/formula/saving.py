@@ -15,7 +15,7 @@ from .primitives import PRIMITIVES
 from .shapes import dense_strides
 
 _LONG_ROW = 257  # from which a statistic is cheaper to store than to reduce again
-_PASSES_GRADIENTS = ("cast", "add", "where", "detach", "eq")
+_PASSES_GRADIENTS = ("cast", "add", "where", "detach", "attach", "eq")
 
 Softmaxes = dict[int, tuple[str, int]]  # by a result's step: "softmax" or "log_softmax", and the step of its logits
 
@@ -41,7 +41,7 @@ _options: Section[list[_Option]] = Section(16)
 
 
 def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
-    """Save the outputs if the backward needs nothing else: each is an activation of sums, or a choice of them."""
+    """Save the outputs if the backward needs nothing else: each is an activation of sums."""
     steps = (step for step in call.formula.steps if step.args and step.op not in _PASSES_GRADIENTS)
     if all(PRIMITIVES[step.op].needs_only_result for step in steps):
         return dataclasses.replace(call, saved=tuple(index for index, may in enumerate(may_be_saved) if may))
@@ -72,7 +72,7 @@ def _list_options(facts: _Facts) -> list[_Option]:
         first = formula.steps[steps[0]]
         if not facts.may_be_saved[output]:
             continue
-        if first.op == "peak" or all(step in softmaxes and varies[step] for step in steps):
+        if first.op in ("peak", "centre") or all(step in softmaxes and varies[step] for step in steps):
             always.append(output)  # a peak is stored only for another call, so no user can write to it
         elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):
             optional.append(output)  # not a statistic, since `loss /= steps` must keep working
@@ -137,7 +137,7 @@ def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:
     return [
         index
         for index, step in enumerate(formula.steps)
-        if step.op in ("sum", "peak") and step.dtype.is_floating_point and index not in excluded
+        if step.op in reductions.REDUCTIONS and step.dtype.is_floating_point and index not in excluded
     ]
 
 
