@@ -64,7 +64,9 @@ class Terms(TorchDispatchMode):
         if name == "_softmax_backward_data":
             g, y = sizes[:2]
             return y * (g + (g * y).sum(args[2], keepdim=True))
-        if name.endswith(("_like", "_zeros", "_empty_strided")) or name == "fill":
+        if "empty" in name:  # whatever the memory held is no term
+            return torch.zeros_like(result)
+        if name.endswith(("_like", "_zeros")) or name == "fill":
             return result.abs()
         assert torch.Tag.pointwise in func.tags or name in POINTWISE, f"no rule for {func}"
         total = (CANCELLING[name](*args[:2]) if name in CANCELLING else result).abs()
