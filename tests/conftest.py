@@ -1,14 +1,15 @@
 """Tests force the Triton backend: on a GPU if there is one, else in Triton's interpreter.
 
-With TRITON_INTERPRET=0 and no GPU they need a Triton driver that runs compiled kernels on CPU tensors.
+`-p simcuda` gives them a simulated GPU, and `-p ptxsim` runs compiled kernels on CPU tensors: see docs/simulator.md.
 """
 
 import os
+import sys
 
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and "ptxsim" not in sys.modules:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
@@ -16,12 +17,15 @@ import stridewise as sw
 from stridewise import cache
 from stridewise.kernels import compiler, space
 
+from .helpers import SIMULATED_GPU
+
 torch.set_num_threads(1)
 # The tilings of large tensors then begin at a size that the interpreter runs in a second.
 RELEASED_SMALL, space._SMALL = space._SMALL, 1 << 15
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="use the sizes of real models, which need a real GPU")
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
     parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
     parser.addoption("--programs", type=int, default=1, help="multiplies the number of random programs of views")
@@ -52,6 +56,16 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("full_size") and not item.config.getoption("--full-size"):
+        pytest.skip("needs --full-size")
+    if item.get_closest_marker("sparse") and SIMULATED_GPU:
+        pytest.skip("the simulated GPU has no sparse tensors")
+
+
+@pytest.fixture
+def full_size(request):
+    """Whether to use the sizes of real models. No test takes its size from the device."""
+    return request.config.getoption("--full-size")
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,18 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import stridewise as sw
 from stridewise.fusion.operands import tensors_in
 
 from .terms import Terms
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SIMULATED = DEVICE == "cpu" and os.environ.get("TRITON_INTERPRET") == "0"
+# What runs the kernels. Where none of the three does, ptxsim runs them compiled on CPU tensors.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+SIMULATED_GPU = "simcuda" in sys.modules
+REAL_GPU = DEVICE == "cuda" and not SIMULATED_GPU
+SIMULATED = not (INTERPRETED or REAL_GPU)  # by ptxsim, on either kind of tensor
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INF, NAN = float("inf"), float("nan")
 
@@ -95,7 +100,7 @@ def check_against_float64(ours, reference, inputs, roundings=16, keep_layout=Fal
     if keep_layout:
         seeds = [torch.empty_like(y).copy_(seed) for y, seed in zip(outputs, seeds, strict=True)]
     gradients = torch.autograd.grad(outputs, leaves, seeds) if leaves else ()
-    with Terms() as terms:
+    with sw.backend("eager"), Terms() as terms:  # which cannot follow a kernel
         wanted = tensors_in(reference(*exact))
         wanted += torch.autograd.grad(wanted, exact_leaves, [g.double() for g in seeds]) if leaves else ()
     for got, value in zip([*outputs, *gradients], wanted, strict=True):
@@ -144,13 +149,15 @@ def other_work(function):
 
 
 def run_python(*arguments, fails=False, cwd=ROOT, **environment):
-    """The output of a fresh interpreter, whose kernels run on the GPU or else in Triton's interpreter."""
+    """The output of a fresh interpreter, whose kernels run on the real or simulated GPU, or else interpreted."""
     environment = {
         **os.environ,
         "TRITON_INTERPRET": "0" if DEVICE == "cuda" else "1",
         "PYTHONPATH": str(ROOT),
         **environment,
     }
+    if SIMULATED_GPU:
+        environment = sys.modules["simcuda"].child_environment(environment)
     done = subprocess.run(
         [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=500
     )

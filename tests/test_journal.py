@@ -296,6 +296,7 @@ def test_a_write_that_cannot_be_taken_back_is_noted_on_the_error():
     assert_equal(other, before)
 
 
+@pytest.mark.sparse
 def test_a_view_of_a_sparse_tensor_is_left_to_pytorch():
     sparse = tensor([1.0, 2.0]).to_sparse()
     values = sparse.values()
