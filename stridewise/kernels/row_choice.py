@@ -14,7 +14,6 @@ from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
 _MAX_WARPS = 16
-_LARGEST_TILE = 1 << 15
 _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048  # elements of a walked row
@@ -43,7 +42,12 @@ def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> I
         if space.dims[0] is row[0]
         else min(next_power_of_2(kept[0].size), TABLE["walked"].run_bytes // space.itemsize)
     )
-    if run == 1 and len(row) > 1 and _MIN_SIDE <= row[0].size <= _LARGEST_TILE // 4 and length(row) >= _MIN_BOTH_SIDES:
+    if (
+        run == 1
+        and len(row) > 1
+        and _MIN_SIDE <= row[0].size <= space.largest_tile // 4
+        and length(row) >= _MIN_BOTH_SIDES
+    ):
         yield _on_both_sides(space, kept, reads)
     walked = _walked(space, kept, run, reads)
     run = max(1, run // 2) if space.summed else run  # which leaves room for the totals
@@ -152,7 +156,7 @@ def _waiting_bytes(space: Space, ports: range | list[int]) -> int:
 
 def _capacity(space: Space, tiling: Tiling, reads: int) -> int:
     """The elements that a program can hold. Narrow accesses take registers for their addresses, and a peel more."""
-    elements = min(_REGISTER_BYTES // _waiting_bytes(space, range(len(space.ports))), _LARGEST_TILE)
+    elements = min(_REGISTER_BYTES // _waiting_bytes(space, range(len(space.ports))), space.largest_tile)
     shares = 3 if tiling.peeled is not None else 1 if _is_wide(space, tiling) else 2
     return min(elements // shares, _READ_ONCE_TILE if reads == 1 else elements)
 

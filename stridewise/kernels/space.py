@@ -13,6 +13,7 @@ from ..formula.graph import Step
 from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
+LARGEST_TILE = 1 << 15  # elements
 _SMALL = 1 << 18  # elements, which are less than a tile for each multiprocessor
 _WAVE = 1 << 21  # elements, which are a vector of halves for each thread that an H100 runs at once
 
@@ -75,6 +76,7 @@ class Space:
     dims: Axis
     steps: tuple[Step, ...] = ()  # of the formula
     reduced: Axis = ()  # those of `dims` that make up a row of its reductions
+    largest_tile: int = LARGEST_TILE  # less where the device's shared memory requires it
 
     @classmethod
     def of(
@@ -84,6 +86,7 @@ class Space:
         strides: Sequence[Shape],
         steps: Sequence[Step],
         reduced: Sequence[int],
+        largest_tile: int = LARGEST_TILE,
     ) -> "Space":
         def importance(port: int) -> tuple[int, bool]:
             count = math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride)
@@ -96,7 +99,7 @@ class Space:
         for in_row, run in itertools.groupby(order, lambda dim: dim - len(shape) in reduced):
             found = merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in run])
             dims, row = dims + found, row + found * in_row
-        return cls(tuple(ports), dims, tuple(steps), row)
+        return cls(tuple(ports), dims, tuple(steps), row, largest_tile)
 
     def is_small(self) -> bool:
         """Whether the launch costs more than any layout."""

@@ -113,7 +113,7 @@ def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | N
 
 def area_of(kind: str, space: Space, shares: int = 1) -> int:
     """The elements of a tile, where each thread takes one of so many shares of the table's vectors."""
-    return TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // shares)
+    return min(TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // shares), space.largest_tile)
 
 
 def _area(kind: str, space: Space) -> int:
