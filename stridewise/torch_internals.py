@@ -290,3 +290,10 @@ def as_fake(values: Any, mode: Any = None) -> Any:
 def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:
     """The user's `context_fn`."""
     return body.meta.get("_checkpoint_context_fn")
+
+
+def while_tracing() -> Callable[[Callable[[Any], None]], None]:
+    """For code that Dynamo is tracing: it calls a function at once, with the graph so far and the caller's locals."""
+    from torch._dynamo.comptime import comptime  # importing Dynamo takes seconds
+
+    return comptime

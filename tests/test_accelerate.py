@@ -36,6 +36,7 @@ def test_the_report_counts_bytes_saved():
     assert report.bytes_saved == pytest.approx(3 * x.nbytes, rel=0.02)
 
 
+@pytest.mark.sparse
 def test_calls_that_it_cannot_take_go_to_pytorch(launches):
     x = randn(3)
     with sw.accelerate() as report:

@@ -49,7 +49,7 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         def method(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs) if is_dynamo_compiling() else run_fused(function, args, kwargs)
+            return run_fused(function, args, kwargs)
 
         functools.update_wrapper(self, function, updated=())
         self._method = functools.update_wrapper(method, function, updated=())  # Dynamo needs a method to be a function
@@ -76,6 +76,4 @@ class Fused:
         return f"fuse({self.__wrapped__!r})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return self.__wrapped__(*args, **kwargs)
         return run_fused(self.__wrapped__, args, kwargs)

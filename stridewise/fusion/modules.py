@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from .. import torch_internals as internals
@@ -27,7 +26,7 @@ def blank(kind: Any) -> Module:
 def _subclass(kind: type[Module]) -> type[Module]:
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         # A hook inside it may keep its tensors, or wait for their gradients.
-        if is_dynamo_compiling() or internals.has_inner_hooks(self):
+        if internals.has_inner_hooks(self):
             return kind.forward(self, *args, **kwargs)
         return run_fused(kind.forward, (self, *args), kwargs)
 

@@ -216,8 +216,11 @@ class Recording(TorchFunctionMode):
         # A draw for a tensor that no argument leads to is PyTorch's.
         if func in DRAWS and not independent.depends_on_arguments(self, tensors_in((args, kwargs))):
             return NotImplemented
-        with self:
-            return REWRITES[func](self._draw, *args, **kwargs)
+        try:
+            with self:
+                return REWRITES[func](self._draw, *args, **kwargs)
+        finally:
+            self.draws.clear()  # each call takes a seed of its own, as it would alone
 
     def _draw(self, like: Tensor, is_coarse: bool) -> Tensor:
         seed, count = self.draws.get(like.device) or (new_seed(like.device), 0)

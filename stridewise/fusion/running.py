@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import torch_internals as internals
 from ..autograd.execution import signature
@@ -25,6 +26,7 @@ from .schedule import Outputs, Schedule
 from .sharded import are_shards
 from .stand_ins import StandIn
 from .tree import Node, given_values, replay
+from .under_dynamo import inline
 from .writes import bind_writes
 
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
@@ -46,6 +48,8 @@ _NONE: frozenset[int] = frozenset()
 
 
 def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_dynamo_compiling():
+        return inline(function, args, kwargs)
     values = [*args, *kwargs.values()] if kwargs else [*args]
     tensors: list[Any] = []
     slots: dict[int, int] = {}

@@ -19,7 +19,7 @@ from .memory import buffers
 from .nodes import elements, example, is_pick, name_of, needs_gradient, source_line
 from .program import Inputs, inputs_of, program_of
 from .region import Region
-from .roles import Role, Verdict, decide, role, verdict
+from .roles import Role, Verdict, decide, role
 
 _MAX_OPERATIONS = 64  # of a region, which bounds the time to compile it
 _MAX_GRADIENTS = 4  # of one value, which all stay in memory until its region's backward
@@ -148,7 +148,7 @@ class _Partition:
             Uses(private, frozenset(range(len(results))) - private - saved_anyway),
             len(inputs.operands),
             tuple(place for place, x in enumerate(inputs.operands) if self._may_change(x, before)),
-            len(steps) == 1 and not verdict(steps[0]).draws,
+            len(steps) == 1,
             _device(steps[0]),
             tuple(name_of(step).strip("_") for step in steps),
             source_line(steps[-1]),

@@ -25,6 +25,6 @@ def reason_to_leave(device: torch.device, is_trivial: bool = False) -> str | Non
 
 
 def _may_run_twice() -> bool:
-    """Checkpointing recomputes outside the caller's `sw.backend` block, and needs the same saved tensors and masks."""
+    """Checkpointing recomputes outside the caller's `sw.backend` block, and needs the same saved tensors."""
     in_a_function = not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
     return in_a_function or internals.saved_tensor_hooks_active() or internals.is_in_a_backward()

@@ -14,10 +14,10 @@ from ..formula.shapes import is_dense
 from ..fusion.chance import new_seed
 from ..fusion.operands import tensors_in
 from ..fusion.spellings import READS_ONLY_METADATA
+from .draws import seeded
 from .memory import Buffer, aliased_inputs, buffers
 from .nodes import concrete, elements, example, function_of, is_ordinary, name_of, needs_gradient
 from .pieces import add_bias, held_back, in_pieces
-from .program import with_seed
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
 
 _MAX_PIECES = 8
@@ -34,6 +34,7 @@ def prepare(graph: Graph) -> None:
     _write_to_copies(graph)
     for node in list(graph.nodes):
         _add_seed(node)
+    _drop_unused(graph)
     memory = buffers(graph)
     for node in list(graph.nodes):
         _move_bias(node, memory[node])
@@ -68,7 +69,7 @@ def _drop_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_number = role(node) is Role.READS and not tensors_in(example(node))
         is_idle = role(node) in (Role.COMPUTES, Role.VIEWS) or node.target in internals.traced_without_effect
-        if (is_number or is_idle) and not node.users:
+        if (is_number or is_idle) and not node.users and not verdict(node).draws:
             graph.erase_node(node)
 
 
@@ -105,22 +106,14 @@ def _is_dense(x: Any) -> bool:
 
 
 def _add_seed(node: Node) -> None:
-    """Each draw takes its own, in the graph's order. So a checkpoint's two runs agree even if their regions differ."""
+    """A draw of ours takes it in the graph's order, as the uncompiled function does, however late its region runs."""
     if role(node) is Role.COMPUTES and verdict(node).draws:
         with node.graph.inserting_before(node):
             seed = node.graph.call_function(new_seed, (example(node).device,))
         seed.meta["example_value"] = internals.fake_tensor(example(node), (), (), torch.int64)
         decide(seed, Verdict(Role.READS))
-        _retarget(node, _seeded(function_of(node)), seed, *node.args, **node.kwargs)
-
-
-@functools.cache
-def _seeded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def seeded(*args: Any, **kwargs: Any) -> Any:
-        return with_seed(function, *args, **kwargs)
-
-    seeded.__name__ = function.__name__
-    return seeded
+        _retarget(node, seeded(function_of(node)), seed, *node.args, **node.kwargs)
+        decide(node, Verdict(Role.COMPUTES))
 
 
 def _move_bias(node: Node, buffer: Buffer) -> None:

@@ -11,7 +11,6 @@ from torch.fx import Node
 from ..cache import Section
 from ..fusion.builtin import Builtin
 from ..fusion.lowering import Uses
-from ..fusion.recording import current
 from ..fusion.spellings import spelling_of
 from .nodes import example, function_of
 
@@ -60,13 +59,6 @@ _builtins: Section[Builtin] = Section(4)
 def as_builtin(program: Program, uses: Uses) -> Builtin:
     key = program.key, uses
     return _builtins.get(key) or _builtins.put(key, Builtin("region", program, promoted=0, uses=uses))
-
-
-def with_seed(function: Callable[..., Any], seed: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """In a recording, its draws come from this seed."""
-    if recording := current():
-        recording.draws[seed.device] = seed, 0
-    return function(*args, **kwargs)
 
 
 def inputs_of(nodes: Sequence[Node]) -> Inputs:

@@ -11,8 +11,10 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import torch_internals as internals
+from ..fusion.under_dynamo import OWN_DRAW
+from .draws import OWN_DRAWS
 from .memory import buffers
-from .nodes import example, name_of, needs_gradient
+from .nodes import example, function_of, name_of, needs_gradient
 from .user_functions import apply_function, restore_grad_modes
 
 
@@ -21,7 +23,9 @@ def repair(module: GraphModule) -> None:
         if isinstance(child, GraphModule):
             repair(child)
     for node in module.graph.nodes:
-        if node.target is torch.ops.stridewise.div.default:  # which is there only to keep Inductor exact
+        if node.meta.pop(OWN_DRAW, False):
+            node.op, node.target = "call_function", OWN_DRAWS[function_of(node)]
+        elif node.target is torch.ops.stridewise.div.default:  # which is there only to keep Inductor exact
             node.target, node.args, node.kwargs = torch.div, node.args[:2], {"rounding_mode": node.args[2]}
         elif node.op == "call_function" and name_of(node) == "tag_activation_checkpoint":
             node.target, node.kwargs = _checkpoint, {**node.kwargs, "written": _written(_body(module, node.args[0]))}

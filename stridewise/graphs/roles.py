@@ -17,9 +17,10 @@ from ..fusion.recording import begin
 from ..fusion.rewrites import DRAWS
 from ..fusion.spellings import is_torchs_own, spelling_of
 from ..fusion.stand_ins import StandIn
+from .draws import is_own_draw, with_seed
 from .nodes import concrete, example, function_of, is_ordinary, is_pick, name_of
 from .pieces import add_bias
-from .program import Program, inputs_of, program_of, with_seed
+from .program import Program, inputs_of, program_of
 
 
 class Role(enum.Enum):
@@ -39,6 +40,7 @@ class Verdict(NamedTuple):
 
 _UNKNOWN = "it is not among the operations that fuse"
 _HAS_EFFECTS = "it may write to a tensor or have other effects"
+_DRAWS = "it draws random numbers, which must be PyTorch's"
 _BAD_ARGUMENTS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
 _verdicts: Section[Verdict] = Section(1)
 
@@ -69,7 +71,9 @@ def _judge(node: Node) -> Verdict:
         return Verdict(whole if whole in (Role.COMPUTES, Role.VIEWS) else Role.READS)
     function, reason = function_of(node), _UNKNOWN
     if function is not None and _is_known(function) and _gives_tensors(node):
-        found = _tried(node, function in DRAWS)
+        found = _tried(node, function in DRAWS or is_own_draw(function))
+        if found.draws and not is_own_draw(function):
+            found = Verdict(Role.READS, _DRAWS)
         if found.role is not Role.READS:
             return found
         reason = found.reason
@@ -84,7 +88,8 @@ def _is_known(function: Callable[..., Any]) -> bool:
     """Or worth trying. No function of the user's is called to find out."""
     if function is torch.empty_like:  # which a kernel would fill
         return False
-    return _is_pythons(function) or function in (*DRAWS, add_bias) or spelling_of(function) is not None
+    is_listed = function in (*DRAWS, add_bias) or is_own_draw(function)
+    return is_listed or _is_pythons(function) or spelling_of(function) is not None
 
 
 def _is_pythons(function: Any) -> bool:
@@ -160,7 +165,7 @@ def _recorded(program: Program, values: list[Any], count: int, may_draw: bool) -
         if any(root is not built.values[len(seeds)].root for root in graph.written):
             return Verdict(Role.ACTS, _HAS_EFFECTS)
         found = Role.WRITES if graph.written else Role.VIEWS if all(x.is_input for x in roots) else Role.COMPUTES
-        return Verdict(found, draws=any(count for _, count in recording.draws.values()))
+        return Verdict(found, draws=any(step.op.startswith("random") for step in graph.steps))
     except _BAD_ARGUMENTS as error:  # `fuse` refuses with a `NotImplementedError`, which is one of these
         return Verdict(Role.READS, str(error).partition("\n")[0].removeprefix("sw."))
     finally:
