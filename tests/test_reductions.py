@@ -197,6 +197,50 @@ def test_a_variance_is_taken_about_the_mean(backend):
     assert_close(sw.fuse(lambda x: x.var(correction=0))(x), tensor(2 / 3))
 
 
+ROWS = {  # by the tiling that they get
+    "held": ((6, 7), 1),
+    "held and peeled": ((170, 197), 1),
+    "held on both sides": ((2, 4, 300), (1, 2)),
+    "walked and peeled": ((5, 4099), 1),
+    "walked across": ((150, 130), 0),
+    "walked on both sides": ((9, 4, 600), (0, 2)),
+    "shared and peeled": ((2, 9001), 1),
+    "shared across": ((2000, 5), 0),
+}
+
+
+@pytest.mark.parametrize(("shape", "dims"), ROWS.values(), ids=ROWS)
+def test_equal_values_have_exactly_their_mean(small_gpu, backend, shape, dims):
+    kept = torch.empty(shape).sum(dims, keepdim=True).shape
+    values = tensor([3e38, 1000.1, -0.1, 1e30, 1e-42])[torch.arange(kept.numel()) % 5].view(kept)
+    variance, mean = sw.fuse(lambda x: torch.var_mean(x, dims, keepdim=True))(values.expand(shape).contiguous())
+    assert_equal((variance, mean), (torch.zeros_like(values), values))
+
+
+@pytest.mark.parametrize(("shape", "dims"), ROWS.values(), ids=ROWS)
+def test_a_mean_and_a_variance_take_one_pass(small_gpu, shape, dims):
+    x = randn(*shape) + torch.linspace(0, 20, torch.Size(shape).numel(), device=DEVICE).view(shape)
+    x.view(-1)[0] = 1e4
+    found = sw.fuse(lambda x: torch.var_mean(x, dims))(x)
+    assert_close(found, [y.float() for y in torch.var_mean(x.double(), dims)], rtol=2e-6, atol=0)
+    assert len(small_gpu[0].passes) == 1 and len(small_gpu) <= 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.layer_norm(x, (768,)),
+        lambda x: F.group_norm(x.view(2, 6, 128), 2),
+        lambda x: F.batch_norm(x.T, None, None, training=True),
+        lambda x: torch.cat([x, x, x], 1).std(1),
+        lambda x: torch.stack([x] * 7).std(0),
+    ],
+    ids=["layer_norm", "group_norm", "batch_norm", "pieces", "single elements"],
+)
+def test_equal_values_are_normalized_to_zero(backend, function):
+    assert not sw.fuse(function)(tensor([[1000.1] * 768, [0.1] * 768])).any()
+
+
 def test_halves_are_summed_in_fp32_and_integers_in_int64(backend):
     assert sw.fuse(torch.sum)(torch.ones(3000, dtype=torch.bfloat16, device=DEVICE)) == 3008
     assert sw.fuse(torch.sum)(torch.full((3,), 2**31 - 1, dtype=torch.int32, device=DEVICE)) == 3 * (2**31 - 1)

@@ -112,6 +112,12 @@ def _peak(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
     return x.detach().amax(dims, keepdim).nan_to_num(torch.nan)
 
 
+def _centre(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    x = x.detach()
+    highest = x.amax(dims, keepdim)
+    return torch.where(highest == x.amin(dims, keepdim), highest, x.mean(dims, keepdim))
+
+
 def _checked_class(is_valid: Tensor, target: Tensor) -> Tensor:
     if not is_valid.all():
         raise IndexError(f"Target {target.expand_as(is_valid)[~is_valid][0].item()} is out of bounds.")
@@ -271,6 +277,7 @@ PRIMITIVES |= {
     "amax": Primitive(torch.amax, "", _shared_among_ties),
     "amin": Primitive(torch.amin, "", _shared_among_ties),
     "peak": Primitive(_peak, ""),
+    "centre": Primitive(_centre, ""),
     # Its first argument, with the gradient of the second.
     "attach": Primitive(lambda a, b: a.detach() - (b.detach() - b).nan_to_num(0), "", lambda g, y, a, b: (None, g)),
     # Each takes the logits and its own value, to declare that its derivative needs only the latter.

@@ -4,14 +4,17 @@ A value either varies along the row, or is a *statistic*: one number for the who
 for each piece of the row, and gives a statistic.
 """
 
-from collections.abc import Callable, Container
+import functools
+from collections.abc import Callable, Container, Sequence
 
 import torch
 
 from .graph import Formula, Graph, Value
 
-# The primitive that joins the pieces of each. "peak" is a maximum that is finite and has no gradient.
-REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum", "peak": "maximum"}
+# "peak" is a maximum that is finite. "centre" is a mean that is exact for equal values. Neither has a gradient.
+# "count" is the number of elements, by which kernels weigh the centres of a row's parts.
+REDUCTIONS = ("sum", "amax", "amin", "peak", "centre", "count")
+_JOINS = {"sum": "add", "amax": "maximum", "amin": "minimum", "peak": "maximum"}
 # These take the value of one argument. The other is there only for the derivative.
 _TAKEN_FROM = {"attach": 0, "softmax": 1, "log_softmax": 1}
 
@@ -33,6 +36,18 @@ def for_evaluation(formula: Formula) -> Formula:
     if not taken:
         return formula
     return Graph().rewritten(formula, lambda index, values: values[taken[index]] if index in taken else None)
+
+
+def of_pieces(op: str, pieces: Sequence[Value], has_rows: bool) -> Value:
+    """A reduction as kernels take it, of one piece at a time. Without rows, each piece is a single element."""
+    if op == "centre":
+        first, *rest = [x.apply(op, x.apply("count")) for x in pieces] if has_rows else pieces
+        if not rest:
+            return first
+        are_equal = functools.reduce(Value.__and__, map(first.equals, rest))
+        return are_equal.where(first, sum(rest, first) / len(pieces))
+    joined = functools.reduce(lambda a, b: a.apply(_JOINS[op], b), pieces)
+    return joined.apply(op) if has_rows else finite(joined) if op == "peak" else joined
 
 
 def finite(x: Value) -> Value:

@@ -96,8 +96,8 @@ def any_or_all(op: str, input: Traced, dim: Any = None, keepdim: bool = False) -
 
 
 def moments(rows: Rows, x: Value, correction: float = 0) -> tuple[Value, Value]:
-    """The variance and the mean."""
-    centre = rows.mean(x)
+    """The variance and the mean. A sum of equal values is rounded, so it gives only the mean's gradient."""
+    centre = rows.reduce("centre", x).apply("attach", rows.mean(x))
     return rows.mean((x - centre) * (x - centre), correction), centre
 
 

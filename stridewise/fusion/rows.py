@@ -29,7 +29,8 @@ class Rows:
 
     def reduce(self, op: str, value: Value) -> Value:
         if self.length == 1:
-            return reductions.finite(value).apply("detach") if op == "peak" else value
+            only = reductions.of_pieces(op, [value], has_rows=False)
+            return only.apply("detach") if op in ("peak", "centre") else only
         if op == "sum" and (inner := self._inner_rows(value)):  # so that the rows' sums join their own kernel
             value = inner.statistic(inner.reduce(op, value))
             return self._spread(self._reduced(op, value, inner.kept_shape))

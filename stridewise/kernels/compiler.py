@@ -173,7 +173,7 @@ def _row_term(term: Term, dtype: torch.dtype) -> RowTerm:
     lowest, highest = (
         (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     )
-    identity = torch.finfo(dtype).min if term.kind == "peak" else {"sum": 0, "amax": lowest, "amin": highest}[term.kind]
+    identity = torch.finfo(dtype).min if term.kind == "peak" else {"amax": lowest, "amin": highest}.get(term.kind, 0)
     return RowTerm(term.kind, triton_dtype(dtype), identity, None)
 
 

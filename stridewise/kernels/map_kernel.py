@@ -24,7 +24,7 @@ from .indexing import (
     tile_at,
 )
 from .language import device_function, loop_bound
-from .reducing import held_statistics, store_statistics, walked_statistics
+from .reducing import held_statistics, row_length, store_statistics, walked_statistics
 
 
 @triton.jit
@@ -56,16 +56,17 @@ def map_kernel(
     HOLDS: tl.constexpr = reduction.length > 0 and not WALKS
     statistics = ()
     if WALKS:
-        span = (first_tile, own_tiles)
+        span = (first_tile, own_tiles, columns.size if len(reduction.sides) == 2 else 1)
         statistics = walked_statistics(program, layouts, fixed, scalars, rows, span, edges, reduction, STAGES)
         store_statistics(program, layouts, None, reduction.formula(fixed, scalars, statistics))
 
     if OUTPUTS > 0 or not WALKS:
         known = Known(program, fixed, scalars, statistics)
+        length = row_length(rows, columns, reduction.sides) if HOLDS else None
         totals = _zeros(pointers, rows.tile, columns.tile, INPUTS, OUTPUTS)
         if peel is not None and not HOLDS:
             edge_totals = _zeros(pointers, peel.edge_rows, columns.tile, INPUTS, OUTPUTS)
-            edge_totals = _map_tiles(known, layouts, (edges,), edge_totals, reduction, FORMULA)
+            edge_totals = _map_tiles(known, layouts, (edges,), length, edge_totals, reduction, FORMULA)
         for nth in tl.range(loop_bound(own_tiles) if LOOPS else 1, num_stages=STAGES):
             # After a walk the cache holds the last tiles, so this one goes backwards.
             first_row = (first_tile + (own_tiles - 1 - nth if WALKS and LOOPS else nth)) * rows.tile
@@ -73,7 +74,7 @@ def map_kernel(
             if ragged is not None:
                 tile = ragged_tile(tile, first_row, program.first_column, rows, columns, ragged)
             tiles = (tile, edges) if peel is not None and HOLDS else (tile,)
-            totals = _map_tiles(known, layouts, tiles, totals, reduction, FORMULA)
+            totals = _map_tiles(known, layouts, tiles, length, totals, reduction, FORMULA)
 
         for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
             if not layouts[p].has_rows:
@@ -88,9 +89,15 @@ def map_kernel(
 
 @device_function
 def _map_tiles(
-    known: Known, layouts: tl.tuple, tiles: tl.tuple, totals: tl.tuple, reduction: Reduction, FORMULA: tl.constexpr
+    known: Known,
+    layouts: tl.tuple,
+    tiles: tl.tuple,
+    length: tl.tensor,
+    totals: tl.tuple,
+    reduction: Reduction,
+    FORMULA: tl.constexpr,
 ) -> tl.tuple:
-    """One tile, or two where a held row is peeled."""
+    """One tile, or two where a held row is peeled. `length` is such a row's."""
     program, fixed, scalars, statistics = known
     values: tl.tuple = ()
     masks = ()
@@ -98,7 +105,7 @@ def _map_tiles(
         values += (load_tile(program, layouts, fixed, tiles[t]),)
         masks += (tiles[t].mask,)
     if reduction.length > 0 and not reduction.walks:
-        statistics = held_statistics(values, masks, scalars, reduction)
+        statistics = held_statistics(values, masks, length, scalars, reduction)
         store_statistics(program, layouts, tiles[0], reduction.formula(values[0], scalars, statistics))
     for t in tl.static_range(len(tiles)):
         results = FORMULA(values[t], scalars, statistics)

@@ -7,10 +7,14 @@ from ..formula.chain_rule import Key
 from ..formula.graph import Formula
 from ..formula.reductions import REDUCTIONS, varying
 
+_MEASURED_FROM = {"exp": "peak", "half_exp": "peak", "squares": "centre"}
+
 
 class Term(NamedTuple):
     step: int  # the reduction
-    kind: str  # its name; or "exp" or "half_exp", for a sum of those of the distances from the preceding peak
+    # Its name. A sum over the distances from the preceding term, a peak or a centre, is named for what it takes of
+    # each: "exp", "half_exp" or "squares". A centre follows its count.
+    kind: str
     reads: int  # the step that gives each element's value
 
 
@@ -28,10 +32,11 @@ def passes(formula: Formula, moving: Container[Key] = (), positions: Container[K
     for index, (op, args, _, _) in enumerate(steps):
         level = max([levels[arg] for arg in args], default=0)
         if op in REDUCTIONS:
-            if (peak := _peak_of(formula, index)) and peak not in paired:
+            leader, kind = _leader(formula, index)
+            if leader and leader not in paired:
                 terms = groups[level, -1]
-                terms.insert(terms.index(peak) + 1, Term(index, steps[args[0]].op, peak.reads))
-                paired.add(peak)
+                terms.insert(terms.index(leader) + 1, Term(index, kind, leader.reads))
+                paired.add(leader)
             else:
                 level, position = level + 1, _position(formula, index, varies, positions)
                 groups.setdefault((level, position), []).append(Term(index, op, args[0]))
@@ -39,15 +44,22 @@ def passes(formula: Formula, moving: Container[Key] = (), positions: Container[K
     return tuple(Pass(tuple(terms), None if at < 0 else at) for (_, at), terms in sorted(groups.items()))
 
 
-def _peak_of(formula: Formula, index: int) -> Term | None:
-    """For `sum(exp(x - peak(x)))`, which one pass can find together with the peak."""
+def _leader(formula: Formula, index: int) -> tuple[Term | None, str]:
+    """The term that a reduction needs, if one pass can find both, and the reduction's kind as a term beside it.
+
+    So it is for a centre, for `sum(exp(x - peak(x)))`, and for the sum of the squares of `x - centre(x)`.
+    """
     steps = formula.steps
-    weights = steps[steps[index].args[0]]
-    if steps[index].op == "sum" and weights.op in ("exp", "half_exp") and steps[weights.args[0]].op == "sub":
-        x, peak = steps[weights.args[0]].args
-        if steps[peak][:2] == ("peak", (x,)):
-            return Term(peak, "peak", x)
-    return None
+    op, args, _, _ = steps[index]
+    if op == "centre":
+        return Term(args[1], "count", args[0]), op
+    each = steps[args[0]]
+    kind = "squares" if each.op == "mul" and each.args[0] == each.args[1] else each.op
+    if op == "sum" and kind in _MEASURED_FROM and steps[each.args[0]].op == "sub":
+        x, origin = steps[each.args[0]].args
+        if steps[origin].op == _MEASURED_FROM[kind] and steps[origin].args[0] == x:
+            return Term(origin, steps[origin].op, x), kind
+    return None, op
 
 
 def _position(formula: Formula, index: int, varies: list[bool], positions: Container[Key]) -> int:

@@ -214,7 +214,15 @@ def _over_parts(work: Work, parts: Sequence[Placed], count: int) -> Work:
     loaded = [graph.input(port.tensor, port.dtype) for port, _ in parts]
     totals: list[Value] = []
     for nth, (term, part) in enumerate(zip(terms, loaded, strict=True)):
-        if term.kind in REDUCTIONS:
+        if term.kind == "count":
+            totals.append(part.apply("sum"))
+        elif term.kind == "centre":
+            highest, mean = part.apply("amax"), (part * loaded[nth - 1]).apply("sum") / totals[-1]
+            totals.append(highest.equals(part.apply("amin")).where(highest, mean))
+        elif term.kind == "squares":  # each sum is measured from its own centre
+            gap = loaded[nth - 1] - totals[-1]
+            totals.append((part + gap * gap * loaded[nth - 2]).apply("sum"))
+        elif term.kind in REDUCTIONS:
             totals.append(part.apply(term.kind))
         else:  # each sum is measured from its own peak
             totals.append((part * (loaded[nth - 1] - totals[-1]).apply(term.kind)).apply("sum"))

@@ -5,18 +5,26 @@ Statistics keep both sides of the tile, with size 1 along those that are reduced
 
 import triton.language as tl
 
-from .arguments import Reduction, RowPass, TileAxis
-from .arithmetic import maximum, minimum
+from .arguments import Reduction, RowPass, RowTerm, TileAxis
+from .arithmetic import divide, maximum, minimum
 from .indexing import Known, Program, Tile, load_at, load_tile, offset, store, tile_at
-from .language import device_function, extremum, libdevice, loop_bound
+from .language import device_function, extremum, libdevice, loop_bound, sum_and_bits
 
 
 @device_function
-def held_statistics(values: tl.tuple, masks: tl.tuple, scalars: tl.tuple, reduction: Reduction) -> tl.tuple:
+def row_length(rows: TileAxis, columns: TileAxis, sides: tl.tuple) -> tl.tensor:
+    """Of a row that is held."""
+    return rows.size * columns.size if len(sides) == 2 else rows.size if sides[0] == 0 else columns.size
+
+
+@device_function
+def held_statistics(
+    values: tl.tuple, masks: tl.tuple, length: tl.tensor, scalars: tl.tuple, reduction: Reduction
+) -> tl.tuple:
     """`values` and `masks` have an entry for each of the tiles that together hold whole rows."""
     statistics = ()
     for p in tl.static_range(reduction.length):
-        statistics += _reduce_tiles(values, masks, scalars, statistics, reduction.passes[p], reduction.sides)
+        statistics += _reduce_tiles(values, masks, length, scalars, statistics, reduction.passes[p], reduction.sides)
     return statistics
 
 
@@ -32,7 +40,10 @@ def walked_statistics(
     reduction: Reduction,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """`span` is the first tile and the number of tiles. `edges` is None unless rows are peeled."""
+    """`span` is the first tile, the number of tiles, and the elements that each row of a tile adds to a statistic.
+
+    `edges` is None unless rows are peeled.
+    """
     statistics = ()
     for p in tl.static_range(reduction.length):
         known = Known(program, fixed, scalars, statistics)
@@ -55,22 +66,27 @@ def _walk(
     STAGES: tl.constexpr,
 ) -> tl.tuple:
     program = known.program
-    first_tile, own_tiles = span
+    first_tile, own_tiles, width = span
     if edges is None:
         totals = _identities(row_pass, 1 if len(sides) == 2 else program.column_mask.shape[0])
     else:
-        totals = _load_and_reduce(known, layouts, edges, row_pass, sides)
+        peeled_off = tl.where(program.chunk == 0, rows.size - program.row_count, 0)
+        totals = _load_and_reduce(known, layouts, edges, peeled_off, row_pass, sides)
     for nth in tl.range(loop_bound(own_tiles), num_stages=STAGES):
-        tile = tile_at((first_tile + nth) * rows.tile, rows, program)
-        totals = _merged(totals, _load_and_reduce(known, layouts, tile, row_pass, sides), row_pass)
+        first_row = (first_tile + nth) * rows.tile
+        tile = tile_at(first_row, rows, program)
+        count = tl.minimum(tl.maximum(program.row_count - first_row, 0), rows.tile) * width
+        totals = _merged(totals, _load_and_reduce(known, layouts, tile, count, row_pass, sides), row_pass)
     return totals
 
 
 @device_function
-def _load_and_reduce(known: Known, layouts: tl.tuple, tile: Tile, row_pass: RowPass, sides: tl.tuple) -> tl.tuple:
+def _load_and_reduce(
+    known: Known, layouts: tl.tuple, tile: Tile, count: tl.tensor, row_pass: RowPass, sides: tl.tuple
+) -> tl.tuple:
     program, fixed, scalars, statistics = known
     return _reduce_tiles(
-        (load_tile(program, layouts, fixed, tile),), (tile.mask,), scalars, statistics, row_pass, sides
+        (load_tile(program, layouts, fixed, tile),), (tile.mask,), count, scalars, statistics, row_pass, sides
     )
 
 
@@ -80,7 +96,7 @@ def _pick(known: Known, layouts: tl.tuple, rows: TileAxis, row_pass: RowPass, si
     position = row_pass.position(fixed, scalars, statistics)[0]
     mask = program.column_mask[None, :] & (position >= 0) & (position < rows.size)
     values = load_at(program, layouts, fixed, position.to(rows.size.dtype) - program.head, mask)
-    return _reduce_tiles((values,), (mask,), scalars, statistics, row_pass, sides)
+    return _reduce_tiles((values,), (mask,), 1, scalars, statistics, row_pass, sides)
 
 
 @device_function
@@ -102,31 +118,76 @@ def _store_statistic(base: tl.tensor, layout: tl.tuple, program: Program, tile: 
 
 @device_function
 def _reduce_tiles(
-    values: tl.tuple, masks: tl.tuple, scalars: tl.tuple, statistics: tl.tuple, row_pass: RowPass, sides: tl.tuple
+    values: tl.tuple,
+    masks: tl.tuple,
+    count: tl.tensor,
+    scalars: tl.tuple,
+    statistics: tl.tuple,
+    row_pass: RowPass,
+    sides: tl.tuple,
 ) -> tl.tuple:
+    """`count` is how many elements of each row the masks take."""
+    SIDE: tl.constexpr = sides[0] if len(sides) == 1 else None
     terms: tl.tuple = ()
     for nth in tl.static_range(len(masks)):
         terms += (row_pass.formula(values[nth], scalars, statistics),)
     totals = ()
     for t in tl.static_range(row_pass.length):
-        parts: tl.tuple = ()
+        own: tl.tuple = ()
         for nth in tl.static_range(len(masks)):
             term = terms[nth][t]
             if row_pass.terms[t].exp is not None:
                 term = _exp(term - totals[t - 1], row_pass.terms[t].exp)
-            term = tl.where(masks[nth], term, tl.full([], row_pass.terms[t].identity, term.dtype))
-            parts += (_reduce(term, sides[0] if len(sides) == 1 else None, row_pass.terms[t].kind),)
-        total = parts[0] if len(parts) == 1 else _combined(parts[0], parts[1], row_pass.terms[t].kind)
-        if row_pass.terms[t].kind == "peak":  # whose identity is the lowest finite number
-            lowest = tl.full([], row_pass.terms[t].identity, term.dtype)
-            total = minimum(maximum(total, lowest), -lowest)
+            elif row_pass.terms[t].kind == "squares":
+                term = (term - totals[t - 1]) * (term - totals[t - 1])
+            own += (term,)
+        if row_pass.terms[t].kind == "count":
+            total = _as_statistic(count, masks[0], row_pass.terms[t].dtype, SIDE)
+        elif row_pass.terms[t].kind == "centre":
+            total = _centre(own, masks, totals[t - 1], SIDE)
+        else:
+            total = _total(own, masks, row_pass.terms[t], SIDE)
         totals += (total,)
     return totals
 
 
 @device_function
+def _as_statistic(x: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    return x.to(DTYPE) + tl.zeros((1, mask.shape[1] if SIDE == 0 else 1), DTYPE)
+
+
+@device_function
+def _total(tiles: tl.tuple, masks: tl.tuple, term: RowTerm, SIDE: tl.constexpr) -> tl.tensor:
+    identity = tl.full([], term.identity, term.dtype)
+    total = _reduce(tl.where(masks[0], tiles[0], identity), SIDE, term.kind)
+    if len(tiles) == 2:
+        total = _combined(total, _reduce(tl.where(masks[1], tiles[1], identity), SIDE, term.kind), term.kind)
+    if term.kind == "peak":  # whose identity is the lowest finite number
+        total = minimum(maximum(total, identity), -identity)
+    return total
+
+
+@device_function
+def _centre(tiles: tl.tuple, masks: tl.tuple, count: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """The mean, or the value itself if all are equal: then each bit that is set in some is set in every one."""
+    total, some, every = _sum_and_bits(tiles[0], masks[0], SIDE)
+    if len(tiles) == 2:
+        edges = _sum_and_bits(tiles[1], masks[1], SIDE)
+        total, some, every = total + edges[0], some | edges[1], every & edges[2]
+    return tl.where(some == every, some.to(total.dtype, bitcast=True), divide(total, tl.maximum(count, 1)))
+
+
+@device_function
+def _sum_and_bits(x: tl.tensor, mask: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    x = tl.where(mask, x, tl.zeros_like(x))
+    bits = x.to(tl.int64 if x.dtype.is_fp64() else tl.int32, bitcast=True)
+    return sum_and_bits(x, bits, bits | tl.where(mask, 0, -1).to(bits.dtype), SIDE)
+
+
+@device_function
 def _reduce(x: tl.tensor, SIDE: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    return tl.sum(x, SIDE, keep_dims=True) if KIND == "sum" else extremum(x, SIDE, KIND != "amin")
+    IS_SUM: tl.constexpr = KIND == "sum" or KIND == "squares"
+    return tl.sum(x, SIDE, keep_dims=True) if IS_SUM else extremum(x, SIDE, KIND != "amin")
 
 
 @device_function
@@ -144,6 +205,11 @@ def _merged(a: tl.tuple, b: tl.tuple, row_pass: RowPass) -> tl.tuple:
         if row_pass.terms[t].exp is not None:  # each sum is measured from its own peak
             total = a[t] * _exp(a[t - 1] - totals[t - 1], row_pass.terms[t].exp)
             total += b[t] * _exp(b[t - 1] - totals[t - 1], row_pass.terms[t].exp)
+        elif row_pass.terms[t].kind == "centre":  # this and the next are Chan's rules
+            total = a[t] + (b[t] - a[t]) * divide(b[t - 1], tl.maximum(totals[t - 1], 1))
+        elif row_pass.terms[t].kind == "squares":
+            gap = b[t - 1] - a[t - 1]
+            total = a[t] + b[t] + gap * (gap * (a[t - 2] * divide(b[t - 2], tl.maximum(totals[t - 2], 1))))
         else:
             total = _combined(a[t], b[t], row_pass.terms[t].kind)
         totals += (total,)
@@ -152,7 +218,8 @@ def _merged(a: tl.tuple, b: tl.tuple, row_pass: RowPass) -> tl.tuple:
 
 @device_function
 def _combined(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    return a + b if KIND == "sum" else minimum(a, b) if KIND == "amin" else maximum(a, b)
+    IS_LARGER: tl.constexpr = KIND == "amax" or KIND == "peak"
+    return maximum(a, b) if IS_LARGER else minimum(a, b) if KIND == "amin" else a + b
 
 
 @device_function

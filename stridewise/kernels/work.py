@@ -1,12 +1,11 @@
 """A call with its tensors laid out in memory: what the planner divides into launches."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..formula.call import Call
 from ..formula.graph import INDEX, Formula, Graph, Value, subset
-from ..formula.reductions import REDUCTIONS, finite, for_evaluation
+from ..formula.reductions import REDUCTIONS, for_evaluation, of_pieces
 from ..formula.shapes import Shape, dense_strides, statistics_shape
 from .space import VECTOR_BYTES, Port
 
@@ -26,7 +25,7 @@ class Placed(NamedTuple):
 
 
 class Work(NamedTuple):
-    formula: Formula  # with one step for each result, and one argument for each reduction
+    formula: Formula  # with one step for each result, and one piece for each reduction
     shape: Shape
     reduced: tuple[int, ...]
     inputs: Mapping[tuple[int, int], Placed]  # those that it lacks are passed by value
@@ -109,10 +108,7 @@ def _simplified(formula: Formula, has_rows: bool) -> Formula:
     def simpler(index: int, values: Sequence[Value]) -> Value | None:
         step = formula.steps[index]
         if step.op in REDUCTIONS:
-            value = functools.reduce(
-                functools.partial(graph.apply, REDUCTIONS[step.op]), [values[x] for x in step.args]
-            )
-            return value.apply(step.op) if has_rows else finite(value) if step.op == "peak" else value
+            return of_pieces(step.op, [values[x] for x in step.args], has_rows)
         return graph.add(step._replace(op="input")) if step.op == "index" else None
 
     return graph.rewritten(formula, simpler)
