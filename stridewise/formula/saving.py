@@ -26,7 +26,6 @@ class _Facts(NamedTuple):
     formula: Formula
     varying: Varying
     are_tensors: tuple[bool, ...]  # for each input; the others are numbers, and need no gradient
-    are_unrounded: tuple[bool, ...]  # for each output: whether it is a half that the formula has kept in fp32
     may_be_saved: tuple[bool, ...]  # for each output
     is_long: bool
 
@@ -48,12 +47,10 @@ def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
     return call
 
 
-def saving_cheapest(
-    call: Call, are_tensors: tuple[bool, ...], are_unrounded: tuple[bool, ...], may_be_saved: tuple[bool, ...]
-) -> Call:
+def saving_cheapest(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tuple[bool, ...]) -> Call:
     """For a call with reductions. The statistics of a long row become hidden outputs, which stay differentiable."""
     is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW
-    facts = _Facts(call.formula, call.varying, are_tensors, are_unrounded, may_be_saved, is_long)
+    facts = _Facts(call.formula, call.varying, are_tensors, may_be_saved, is_long)
     options = _options.get(facts) or _options.put(facts, _list_options(facts))
     sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in call.inputs + call.outputs]
     formula, saved, _ = min(options, key=lambda option: sum([sizes[x] for x in option.reads if x < len(sizes)]))
@@ -96,7 +93,7 @@ def _softmaxes(formula: Formula) -> Softmaxes:
 
 
 def _option(facts: _Facts, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
-    formula = _rounded(facts, outputs, softmaxes)
+    formula = _declaring(facts.formula, outputs, softmaxes)
     statistics = _statistics(formula, outputs) if facts.is_long else []
     reads = _backward_reads(facts, formula, outputs, statistics)
     first = len(facts.are_tensors) + len(formula.results)
@@ -105,26 +102,20 @@ def _option(facts: _Facts, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _O
     return _Option(formula._replace(results=results), (*outputs, *range(len(formula.results), len(results))), reads)
 
 
-def _rounded(facts: _Facts, saved: Sequence[int], softmaxes: Softmaxes) -> Formula:
-    """A saved half replaces its unrounded value, so that the backward agrees with the forward."""
-    formula, graph = facts.formula, Graph()
-    results = {}  # by the step that each replaces
-    for output in saved:
-        for index in formula.results[output]:
-            if index in softmaxes or facts.are_unrounded[output]:
-                results[formula.steps[index].args[0] if formula.steps[index].op == "cast" else index] = index
+def _declaring(formula: Formula, saved: Sequence[int], softmaxes: Softmaxes) -> Formula:
+    """Each saved softmax becomes the primitive whose derivative needs only its result, as that is stored."""
+    graph, steps = Graph(), formula.steps
+    results = (index for output in saved for index in formula.results[output] if index in softmaxes)
+    unrounded = {steps[index].args[0] if steps[index].op == "cast" else index: index for index in results}
 
-    def rounded(index: int, values: Sequence[Value]) -> Value | None:
-        if index not in results:
+    def declared(index: int, values: Sequence[Value]) -> Value | None:
+        if index not in unrounded:
             return None
-        step, result = formula.steps[index], results[index]
-        value = graph.restated(step, [values[arg] for arg in step.args])
-        if result in softmaxes:
-            name, logits = softmaxes[result]
-            value = values[logits].apply(name, value)
-        return value.to(formula.steps[result].dtype).to(step.dtype)
+        step, (name, logits) = steps[index], softmaxes[result := unrounded[index]]
+        value = values[logits].apply(name, graph.restated(step, [values[arg] for arg in step.args]))
+        return value.to(steps[result].dtype).to(step.dtype)
 
-    return graph.rewritten(formula, rounded)
+    return graph.rewritten(formula, declared)
 
 
 def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:

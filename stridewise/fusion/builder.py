@@ -8,6 +8,7 @@ import torch
 from .. import torch_internals as internals
 from ..formula.numbers import is_large
 from .refusal import BadArguments, Unknown
+from .rounding import JUMPING_FUNCTIONS
 from .spellings import KNOWN, name_of
 from .tensor_graph import Meta, Passed, TensorGraph, Traced
 from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots
@@ -47,6 +48,8 @@ class Builder:
         name = name_of(call.func)
         graph.origin, graph.autocast, graph.rules = f"`{name}`{line}", dict(call.autocast), []
         graph.grad = call.grad >= self._grad
+        if name.strip("_") in JUMPING_FUNCTIONS:
+            graph.decisive.update(x.value.index for x in (*args, *kwargs.values()) if isinstance(x, Traced))
         try:
             with internals.unobserved():
                 returned = spelling.add(*args, **kwargs)

@@ -13,9 +13,9 @@ from torch import Tensor
 from ..autograd.unread import with_unread
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
-from ..formula.saving import saving_activations
 from .grouping import grouped
 from .histories import Histories
+from .rounding import Rounding, rounding_for
 from .schedule import Schedule, Stage, Write
 from .splits import Source, Splits
 from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, take_views
@@ -38,6 +38,7 @@ class Uses(NamedTuple):
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
     constant: frozenset[int] = frozenset()  # inputs that need no gradient
     are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
+    is_one_operation: bool = False  # as a fused cell is, so that nothing but its results is rounded
 
 
 def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool, uses: Uses) -> Schedule:
@@ -47,15 +48,21 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
     tensors = [nth if nth in uses.private else firsts.setdefault(x.root, nth) for nth, x in enumerate(wanted)]
     overwritable = frozenset(tensors[nth] for nth in uses.overwritable)
     histories = Histories(graph, results, written, uses.constant)
-    lowering = _Lowering(graph, histories, saves_activations, uses._replace(overwritable=overwritable))
     computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
     outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
-    for nth, (alike, reduced) in enumerate(grouped(graph, outputs, may_stack=not uses.are_shards)):
-        origin = graph.described[computed[alike[0].result or 0].current.index].origin
-        lowering.add_call(alike, f"{origin} gives a result of another shape or device" if nth else None, reduced)
-    used, numbers, stages, places = lowering.ordered(
-        [lowering.splits.source(x.as_view_of_root(nth)) for x, nth in zip(wanted, tensors, strict=True)]
-    )
+    groups = grouped(graph, outputs, may_stack=not uses.are_shards)
+    wholes = [x.as_view_of_root(nth) for x, nth in zip(wanted, tensors, strict=True)]
+    rounding = Rounding() if uses.is_one_operation else rounding_for(graph, (y.step for y in wholes))
+    while True:
+        lowering = _Lowering(graph, histories, rounding, saves_activations, uses._replace(overwritable=overwritable))
+        for nth, (alike, reduced) in enumerate(groups):
+            origin = graph.described[computed[alike[0].result or 0].current.index].origin
+            lowering.add_call(alike, f"{origin} gives a result of another shape or device" if nth else None, reduced)
+        used, numbers, stages, places = lowering.ordered(list(map(lowering.splits.source, wholes)))
+        # Only now is it known whether PyTorch makes a `cat`, for which its parts are stored too.
+        stored = (y.step for y in (*wholes, *lowering.joined_parts))
+        if not lowering.joined_parts or rounding == (rounding := rounding_for(graph, stored)):
+            break
     writes = tuple(
         Write(root.place, tuple(view.take for view in views), source, is_tracked, versions)
         for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
@@ -67,9 +74,12 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
 
 
 class _Lowering:
-    def __init__(self, graph: TensorGraph, histories: Histories, saves_activations: bool, uses: Uses) -> None:
+    def __init__(
+        self, graph: TensorGraph, histories: Histories, rounding: Rounding, saves_activations: bool, uses: Uses
+    ) -> None:
         self.graph, self.splits, self.saves_activations, self.uses = graph, Splits(graph), saves_activations, uses
-        self.histories = histories
+        self.histories, self.rounding = histories, rounding
+        self.joined_parts: list[Whole] = []  # of the `cat`s that are left to PyTorch
         self.tasks: dict[Source, _Task] = {}  # by each of their outputs
 
     def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
@@ -78,7 +88,7 @@ class _Lowering:
             return self._add_apart(groups, reason, "only some results pass a gradient to a tensor that is written")
         may_be_saved = tuple(y.result not in self.uses.overwritable for y in outputs)
         try:
-            call, operands = call_of(self.splits, outputs, reduced, may_be_saved)
+            call, operands = call_of(self.splits, self.rounding, outputs, reduced, may_be_saved, self.saves_activations)
             if len(outputs) > 1 and outputs[0].result is None and not self._come_first(operands, outputs):
                 raise TooWide
         except TooWide:
@@ -86,10 +96,9 @@ class _Lowering:
                 half, is_one_shape = len(outputs) // 2, outputs[0].meta.shape == outputs[-1].meta.shape
                 halves = [outputs[:half], outputs[half:]] if is_one_shape else [outputs]
                 return self._add_apart(halves, reason, "one call would hold too many windows")
-            index = outputs[0].step
-            return self._add_computed(outputs[0], self.graph.steps[index].detail.by_torch, self.splits.reasons[index])
-        if self.saves_activations and not call.reduced:
-            call = saving_activations(call, may_be_saved)
+            by_torch = self.graph.steps[index := outputs[0].step].detail.by_torch
+            self.joined_parts += by_torch.operands
+            return self._add_computed(outputs[0], by_torch, self.splits.reasons[index])
         stored = list(outputs)
         for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
             if unread:

@@ -5,6 +5,7 @@ So a reshape needs no step, and a broadcast needs one.
 
 - "view" takes elements from its argument, at an offset and strides (`Strided`).
 - "cat" joins its arguments (`Joined`).
+- "half" is its fp32 argument, which PyTorch would round to a half. rounding.py decides whether we do.
 - "replace" is its argument, in place of a value whose history had these further inputs (a set of places).
 - "torch" is computed by PyTorch, between two calls (`Computed`).
 
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from ..formula import numbers
 from ..formula.call import CPU
-from ..formula.dtypes import DIMENSIONED, NUMBER, ZERO_DIM, Kind, number_dtype
+from ..formula.dtypes import DIMENSIONED, HALVES, NUMBER, ZERO_DIM, Kind, number_dtype
 from ..formula.graph import Graph, Number, Step, Value
 from ..formula.operations import TypedValue
 from ..formula.reductions import REDUCTIONS
@@ -166,6 +167,9 @@ class Traced:
     __slots__ = ("_root", "current", "given", "graph", "kind", "meta", "views", "written")
 
     def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
+        if meta.dtype in HALVES and current.dtype != meta.dtype and current.step.op != "half":
+            graph.describe(current, meta)
+            current = graph.add(Step("half", (current.index,), current.dtype, meta.dtype))
         self.graph, self.meta, self.current = graph, meta, current
         self.given = current if is_input else None  # an input's values before any write
         self.written: tuple[Written, ...] = ()  # to an input, in order
@@ -189,7 +193,7 @@ class Traced:
 
     @property
     def value(self) -> Value:
-        """A computed half is still in fp32, unrounded."""
+        """A computed half is still in fp32."""
         return (self._root or self).through(self.views)
 
     def through(self, views: tuple[View, ...]) -> Value:
@@ -238,7 +242,7 @@ class TensorGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.described: dict[int, Described] = {}  # the steps that are tensors of the function
-        self.exact: set[int] = set()  # those that are fp32 tensors, and not only unrounded halves
+        self.decisive: set[int] = set()  # the tensors of integers or bools, and the arguments of other jumps
         self.tensors: set[int] = set()  # the places of the inputs that are not numbers
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
@@ -264,12 +268,17 @@ class TensorGraph(Graph):
     def hold(self, value: Value, meta: Meta) -> None:
         """A tensor of the function has this value."""
         self.describe(value, meta)
-        if meta.dtype == torch.float32:
-            self.exact.add(value.index)
+        if not meta.dtype.is_floating_point:
+            self.decisive.add(value.index)
 
     def tensor(self, place: int, meta: Meta) -> Traced:
         self.tensors.add(place)
         return Traced(self, meta, self.input(place, meta.dtype), is_input=True)
+
+    def arguments(self, index: int) -> tuple[int, ...]:
+        """The steps that a step is computed from, whether by a kernel or by PyTorch."""
+        op, args, _, detail = self.steps[index]
+        return tuple(operand.step for operand in detail.operands) if op == "torch" else args
 
     def varies(self, index: int) -> bool:
         """Whether a step depends on a tensor, and not on numbers alone."""
@@ -284,9 +293,9 @@ class TensorGraph(Graph):
         """The places of the tensors to which PyTorch would pass a step's gradient."""
         histories = self._histories
         while len(histories) <= index:
-            op, args, _, detail = step = self.steps[len(histories)]
+            step, args = self.steps[len(histories)], self.arguments(len(histories))
+            op, _, _, detail = step
             own = frozenset({detail[0]} & self.tensors if op == "input" else detail if op == "replace" else ())
-            args = tuple(operand.step for operand in detail.operands) if op == "torch" else args
             histories.append(own.union(*(histories[arg] for arg in args)) if step.passes_gradients else frozenset())
         return histories[index]
 

@@ -13,18 +13,20 @@ import torch
 from torch import Tensor
 
 from ..formula.call import Call, Spec
-from ..formula.dtypes import HALVES
 from ..formula.graph import INDEX, Graph, Step, Value
+from ..formula.primitives import HALF_VARIANTS
 from ..formula.reductions import REDUCTIONS
-from ..formula.saving import saving_cheapest
+from ..formula.saving import saving_activations, saving_cheapest
 from ..formula.shapes import Shape, broadcasts_to
 from ..formula.windows import Move, Walk, Window, overlap
+from .rounding import Rounding
 from .splits import Source, Splits
 from .tensor_graph import Reduced, Whole
 from .walks import Factor, NoRow, Pieces, Unfit, through_cat, through_reduction, through_view, window_of
 
 _MAX_PIECES = 32
 _MAX_PORTS = 160  # which keeps a kernel's parameters within about 4 KB
+_EXACT = {variant: name for variants in HALF_VARIANTS.values() for name, variant in variants.items()}
 
 Read = tuple[int, Walk]  # a step, and how it is walked
 
@@ -45,7 +47,12 @@ class _Reads(NamedTuple):
 
 
 def call_of(
-    splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None, may_be_saved: tuple[bool, ...]
+    splits: Splits,
+    rounding: Rounding,
+    outputs: Sequence[Whole],
+    reduced: Reduced | None,
+    may_be_saved: tuple[bool, ...],
+    saves_activations: bool,
 ) -> tuple[Call, list[Source]]:
     """The call that computes a group of outputs, and its operands. With `reduced`, some may be its statistics."""
     steps, device = splits.graph.steps, outputs[0].meta.device
@@ -65,30 +72,37 @@ def call_of(
             operands.append(source)
             specs.append(spec)
     indices: dict[Walk, int] = {}
+    unrounded: set[int] = set()  # the formula's steps that PyTorch has only as halves
     for (index, walk), arguments in reversed(reads.computed.items()):
-        step = steps[index]
+        step, args = steps[index], [values[argument] for argument in arguments]
         if step.op == "index":
             step = step._replace(detail=(INDEX, indices.setdefault(walk, len(indices))))
-        values[index, walk] = _rebuilt(graph, step, [values[argument] for argument in arguments])
+        elif step.op == "half":
+            unrounded.add(args[0].index)
+            args = [args[0].to(step.detail).to(step.dtype)] if index in rounding.rounded else args
+        elif step.op in _EXACT and index in rounding.decisive:
+            step = step._replace(op=_EXACT[step.op])
+        values[index, walk] = _rebuilt(graph, step, args)
     written = list(zip(outputs, pieces.outputs, strict=True))
     formula = graph.finish([[values[y.step, walk].to(y.meta.dtype) for walk in walks] for y, walks in written])
     results = tuple(_output(y, walks, pieces.shape) for y, walks in written)
     dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
     call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices))
-    if not dims:
-        return call, operands
-    exact = {value.index for (index, _), value in values.items() if index in splits.graph.exact}
-    are_unrounded = tuple(
-        y.meta.dtype in HALVES and all(_rounds(values[y.step, walk], exact) for walk in walks) for y, walks in written
-    )
-    are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
-    return saving_cheapest(call, are_tensors, are_unrounded, may_be_saved), operands
+    if dims:
+        are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
+        call = saving_cheapest(call, are_tensors, may_be_saved)
+    elif saves_activations:
+        lossy = (any(_loses(values[y.step, walk], unrounded) for walk in walks) for y, walks in written)
+        call = saving_activations(
+            call, tuple(may and not loses for may, loses in zip(may_be_saved, lossy, strict=True))
+        )
+    return call, operands
 
 
-def _rounds(half: Value, exact: Container[int]) -> bool:
-    """Whether it is the rounding of a value that no fp32 tensor of the function has."""
-    op, args, _, _ = half.step
-    return op == "cast" and half.graph.steps[args[0]].dtype == torch.float32 and args[0] not in exact
+def _loses(result: Value, unrounded: Container[int]) -> bool:
+    """Whether it is a narrowing cast of a tensor, from all of whose bits PyTorch would take a derivative."""
+    op, args, dtype, _ = result.step
+    return op == "cast" and dtype.itemsize < result.graph.steps[args[0]].dtype.itemsize and args[0] not in unrounded
 
 
 def _output(output: Whole, walks: Sequence[Walk], shape: Shape) -> Spec:
@@ -214,6 +228,6 @@ def _disjoint(windows: dict[Walk, Window], own_shape: Shape, shape: Shape) -> li
 
 
 def _rebuilt(graph: Graph, step: Step, args: Sequence[Value]) -> Value:
-    if step.op in ("view", "replace", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
+    if step.op in ("view", "half", "replace", "cat"):  # an empty `cat` keeps all of its parts in autograd's graph
         return sum(args[1:], args[0]) if step.dtype.is_floating_point else args[0]
     return graph.restated(step._replace(detail=None) if step.op in REDUCTIONS else step, args)

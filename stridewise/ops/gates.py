@@ -5,6 +5,7 @@ from torch import Tensor
 from ..formula.dtypes import DIMENSIONED, floating, promote
 from ..fusion.builtin import builtin, run
 from ..fusion.checks import check_tensors, dim_from_end
+from ..fusion.lowering import Uses
 from .activations import ACTIVATIONS, activation_name
 
 
@@ -30,7 +31,7 @@ def _blocks(x: Tensor, count: int, dim: int = -1) -> list[Tensor]:
     return [x.narrow(dim, block * width, width) for block in range(count)]
 
 
-@builtin("lstm_gates", promoted=2)
+@builtin("lstm_gates", promoted=2, uses=Uses(is_one_operation=True))
 def lstm_step(gates: Tensor, cell: Tensor, *biases: Tensor) -> tuple[Tensor, Tensor]:
     gates, cell = _gates("lstm_gates", (gates, cell), (4, 1))
     for bias in biases:
