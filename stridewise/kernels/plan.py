@@ -17,7 +17,7 @@ from .choice import choose_finish, choose_map, choose_sum, is_worth_its_partial_
 from .packing import packed
 from .passes import Pass, passes
 from .row_choice import choose_rows
-from .space import Axis, Dim, Port, Space, is_constant, length, merged
+from .space import LARGEST_TILE, Axis, Dim, Port, Space, is_constant, length, merged
 from .tiling import Tiling
 from .work import Memory, Placed, Work, moving_strides
 
@@ -51,11 +51,14 @@ class Plan(NamedTuple):
     floor_bytes: int = 0  # each input read once and each output written once
 
 
-def plan(call: Call, memory: Sequence[Memory | None], multiprocessors: int) -> Plan:
-    """`memory` describes the operands, None for those passed by value, and then the outputs."""
+def plan(call: Call, memory: Sequence[Memory | None], multiprocessors: int, largest_tile: int = LARGEST_TILE) -> Plan:
+    """`memory` describes the operands, None for those passed by value, and then the outputs.
+
+    No tile has more than `largest_tile` elements.
+    """
     if 0 in call.shape:
         return Plan()
-    planner, work = _Planner(len(memory), multiprocessors), Work.of(call, memory)
+    planner, work = _Planner(len(memory), multiprocessors, largest_tile), Work.of(call, memory)
     planner.add(work)
     floor = sum(_bytes(placed, work.shape) for placed in work.placed)
     return Plan(tuple(planner.launches), tuple(planner.scratch), planner.bytes, floor)
@@ -66,15 +69,16 @@ def _bytes(placed: Placed, shape: Sequence[int]) -> int:
     return 0 if placed.port.is_index else count * placed.port.dtype.itemsize
 
 
-def _space(work: Work) -> tuple[Formula, Space]:
+def _space(work: Work, largest_tile: int) -> tuple[Formula, Space]:
     formula, (ports, strides) = work.formula, zip(*work.placed, strict=True)
     if len({port.tensor for port in ports}) < len(ports):
         formula, ports, strides = packed(formula, work.scalars, ports, strides, work.shape)  # type: ignore[assignment]
-    return formula, Space.of(work.shape, ports, strides, formula.steps, work.reduced)
+    return formula, Space.of(work.shape, ports, strides, formula.steps, work.reduced, largest_tile)
 
 
 class _Planner:
-    def __init__(self, tensors: int, multiprocessors: int) -> None:
+    def __init__(self, tensors: int, multiprocessors: int, largest_tile: int) -> None:
+        self.largest_tile = largest_tile
         self.tensors, self.multiprocessors, self.bytes = tensors, multiprocessors, 0
         self.launches: list[Launch] = []
         self.scratch: list[tuple[int, torch.dtype]] = []
@@ -92,7 +96,7 @@ class _Planner:
             self._add_map(work._replace(shape=work.statistics_shape, reduced=(), outputs=outputs))
 
     def _add_map(self, work: Work) -> None:
-        formula, space = _space(work)
+        formula, space = _space(work, self.largest_tile)
         tiling = choose_sum(space, self.multiprocessors) if space.summed else choose_map(space)
         if not is_worth_its_partial_sums(space, tiling):
             worst = space.ports[max(space.summed, key=tiling.partial_elements)].tensor
@@ -107,7 +111,7 @@ class _Planner:
         """Its statistics come after its other outputs."""
         if summed := [y for y, placed in enumerate(work.outputs) if _is_summed_statistic(placed, work)]:
             return self._add_summed_statistics(work, summed)
-        formula, space = _space(work)
+        formula, space = _space(work, self.largest_tile)
         has_elements = not work.outputs[0].port.is_statistic
         picking = _picking_passes(formula, work) if len(space.reduced) == 1 else passes(formula)
         reads = sum(row_pass.position is None for row_pass in picking) + has_elements
@@ -139,7 +143,7 @@ class _Planner:
         steps, count = [term.step for term in first.terms], math.prod(work.statistics_shape)
         dtypes = [work.formula.steps[step].dtype for step in steps]
         partial = work.storing(steps, parts := [self._statistic(work, dtype) for dtype in dtypes])
-        formula, space = _space(partial)
+        formula, space = _space(partial, self.largest_tile)
         tiling = choose_rows(space, 1, self.multiprocessors)
         if not (tiling and tiling.shares_rows):  # the tensors that this pass reads lie otherwise
             self.add(partial)
