@@ -28,25 +28,22 @@ class Stage(NamedTuple):
     name: str
     log: str
     share: float  # of the time that is left, at most
-    arguments: list[str]
-    rehearsal: Sequence[str] = ()  # further arguments, which leave one tiny sample of its work
+    command: list[str]
+    work: Sequence[str] = ()  # its further arguments
+    sample: Sequence[str] = ()  # those of a rehearsal
 
 
-_BENCH = ["-m", "bench", "--resume"]
+_BENCH, _ROWS = ["-m", "bench", "--resume"], ["--rows-only", "--sizes", "256MB", "--dtypes", "bf16"]
 _TINY = ["--tiny", "--sizes", "4KB", "--dtypes", "bf16", "--filter"]
 STAGES = [
-    Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"], ["-k", "timers"]),
-    Stage("whole models", "bench", 0.5, [*_BENCH, "--filter", "models"], [*_TINY, "MLP"]),
+    Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"], ["--full-size"], ["-k", "timers"]),
+    Stage("whole models", "bench", 0.5, _BENCH, ["--filter", "models"], [*_TINY, "MLP"]),
+    Stage("256 MB bf16 rows", "bench", 0.6, _BENCH, _ROWS, [*_TINY, "32000 classes"]),
+    Stage("demo", "demo", 0.25, ["-m", "stridewise"], [], ["--tiny"]),
     Stage(
-        "256 MB bf16 rows",
-        "bench",
-        0.6,
-        [*_BENCH, "--rows-only", "--sizes", "256MB", "--dtypes", "bf16"],
-        [*_TINY, "32000 classes"],
+        "tests", "tests", 0.8, _PYTEST, ["-n", "logical", "--durations=10", "--full-size"], ["tests/test_helpers.py"]
     ),
-    Stage("demo", "demo", 0.25, ["-m", "stridewise"], ["--tiny"]),
-    Stage("tests", "tests", 0.8, [*_PYTEST, "-n", "logical", "--durations=10"], ["-n", "0", "tests/test_helpers.py"]),
-    Stage("bench", "bench", 1, _BENCH, [*_TINY, "bias"]),
+    Stage("bench", "bench", 1, _BENCH, [], [*_TINY, "bias"]),
 ]
 
 
@@ -104,8 +101,8 @@ def main() -> int:
         return "\n".join([*(f"{name}: {outcome}" for name, outcome in outcomes.items()), *_findings(folder), ""])
 
     try:
-        for name, log, share, arguments, rehearsal in STAGES:
-            arguments = [*arguments, *rehearsal] if options.rehearse else arguments
+        for name, log, share, command, work, sample in STAGES:
+            arguments = [*command, *(sample if options.rehearse else work)]
             seconds = max(0, share * (deadline - time.monotonic()))
             if log == "bench":
                 minutes = max(seconds - _BENCH_MARGIN, seconds / 2) / 60

@@ -10,7 +10,7 @@ import pytest
 from bench import gpu_check, results, workers
 from bench.rows import Row
 
-from .helpers import ROOT
+from .helpers import REAL_GPU, ROOT, run_python
 
 pytestmark = pytest.mark.no_kernels
 
@@ -86,3 +86,15 @@ def test_killed_stages_leave_their_failures_results_and_summary(monkeypatch, tmp
     summary = (folder / "summary.txt").read_text()
     for fact in ("expecttest is missing, so the conformance tests are skipped", "1 passed, 1 failed", "1 records"):
         assert fact in summary
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(REAL_GPU, reason="the check itself runs there")
+def test_every_stage_passes_on_the_simulated_gpu(tmp_path):
+    summary = run_python("-m", "bench.gpu_check", str(tmp_path), "--rehearse", "--minutes", "60")
+    assert all(f"{stage.name}: passed" in summary for stage in gpu_check.STAGES)
+    records = results.load(tmp_path / "results.json")["records"]
+    assert [record for record in records if "error" in record] == []
+    assert {record["kind"] for record in records} == {"model", "row"}
+    assert {record.get("direction") for record in records} >= {"forward", "backward", "both"}
+    assert len(list(tmp_path.iterdir())) <= 9

@@ -19,8 +19,8 @@ KINDS = {
 
 
 @pytest.mark.parametrize("case", KINDS)
-def test_forward_and_backward(launches, case):
-    row = Row(case, "bf16", 1 << 18, DEVICE, peers=False)
+def test_forward_and_backward(launches, full_size, case):
+    row = Row(case, "bf16", 1 << 26 if full_size else 1 << 18, DEVICE, peers=False)
     row.prepare()
     assert not row.errors
     assert KINDS[case] <= {launch.tiling.kind for launch in launches}
