@@ -110,6 +110,12 @@ def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
     return weight * (wide * (wide.square().mean(-1, keepdim=True) + _EPS).rsqrt()).to(x.dtype), total
 
 
+def _add_and_norm_cloned(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The clone lets `fuse` give both results from one pass. It would cost the peers another."""
+    normed, total = add_and_norm(*inputs)
+    return normed, total.clone()
+
+
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     half = q.shape[-1] // 2
     return tuple(x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None] for x in (q, k))
@@ -254,7 +260,7 @@ CASES = {
         _widths(1, 1, 0, width=4096),
         4,
         _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", 0, 1, 2, then=(_EPS,)),
-    ),
+    )._replace(ours=sw.fuse(_add_and_norm_cloned)),
     "dropout, add and LayerNorm": _fused(drop_add_norm, _widths(1, 1, 0, 0), 3)._replace(
         is_random=True, eager_is_countable=False
     ),
