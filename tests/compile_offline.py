@@ -16,7 +16,7 @@ from stridewise.kernels.plan import H100_MULTIPROCESSORS, plan
 from stridewise.kernels.work import Memory
 from stridewise.models.explanation import planned_calls
 
-TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)} | {
+TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (75, 80, 86, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)
 }
 SPELLED = [name for name, primitive in PRIMITIVES.items() if primitive.triton]

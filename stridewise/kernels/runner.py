@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..formula.call import Call, Operand
-from .plan import plan
 from .space import VECTOR_BYTES
 from .work import Memory
 
@@ -24,7 +23,7 @@ def memory_of(operand: Operand, device: torch.device, address: int | None = None
 
 
 def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Memory | None]) -> Writer:
-    from . import compiler  # imports Triton
+    from . import compiler, fitting  # which import Triton
 
     device = call.device
     compiler.check_device(device)
@@ -34,14 +33,12 @@ def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Mem
         for own, spec in zip(memory, call.inputs + call.outputs, strict=True)
     ):
         raise RuntimeError("a tensor's address is not a multiple of its element size")
-    launches, scratch, _, _ = plan(call, memory, compiler.multiprocessors(device))
+    (launches, scratch, _, _), starters = fitting.fitted_plan(
+        call, memory, compiler.multiprocessors(device), lambda launch: compiler.starter(launch, device)
+    )
     steps = [
-        (
-            compiler.starter(launch, device),
-            picker([port.tensor for port in launch.space.ports]),
-            picker(launch.scalars),
-        )
-        for launch in launches
+        (start, picker([port.tensor for port in launch.space.ports]), picker(launch.scalars))
+        for start, launch in zip(starters, launches, strict=True)
     ]
     host_tensors = any(
         own is None and isinstance(operand, Tensor) for own, operand in zip(memory, operands, strict=False)
