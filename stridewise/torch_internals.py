@@ -49,6 +49,7 @@ traced_without_effect = (torch._C._log_api_usage_once, torch._C._are_functorch_t
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode_active = torch._C._is_torch_function_mode_enabled
+_unsafe_view = torch.ops.aten._unsafe_view.default
 _jit_tracing = torch._C._is_tracing
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _MODE_KEYS = torch._C._TorchDispatchModeKey
@@ -201,6 +202,11 @@ def unknown_to_fake_mode(tensor: Tensor) -> Tensor:
     with _unobserved():
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return FakeTensor(tensor.fake_mode, meta.requires_grad_(tensor.requires_grad), tensor.device)
+
+
+def alias_with_own_version(tensor: Tensor) -> Tensor:
+    """It passes gradients on, but autograd does not take it for a view."""
+    return _unsafe_view(tensor, tensor.shape)  # type: ignore[no-any-return]
 
 
 def view_base(tensor: Tensor) -> Tensor:

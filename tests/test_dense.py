@@ -14,10 +14,12 @@ from .helpers import (
     assert_rounded,
     check_against_float64,
     check_derivatives,
+    compiled,
     doubles,
     positive,
     randn,
     tensor,
+    value_and_gradients,
 )
 
 
@@ -54,6 +56,70 @@ def test_linear_under_autocast_and_with_pytorchs_state(backend):
     assert (y.dtype, ours.weight.grad.dtype, ours.bias.grad.dtype) == (torch.bfloat16, torch.float32, torch.float32)
     assert_close(y.float(), theirs(x).tanh(), rtol=0, atol=2**-6)
     check_derivatives(lambda *inputs: sw.linear(*inputs, "sigmoid"), doubles((3, 5), (4, 5), (4,)))
+
+
+def plain_layer(input, weight, bias):
+    return functional.linear(input, weight, bias).relu()
+
+
+LAYERS = {"linear": lambda *inputs: sw.linear(*inputs, "relu"), "backend": compiled(plain_layer)}
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("dtype", "input", "weight", "bias", "wanted"),
+    [
+        (torch.bfloat16, [256, 1], [1, 1], -256, 1),
+        (torch.float16, [300], [300], -60000, 30000),
+        (torch.float32, [2], [3], INF, INF),
+    ],
+)
+def test_a_product_adds_its_bias_before_it_rounds(launches, name, dtype, input, weight, bias, wanted):
+    inputs = tensor([input], dtype), tensor([weight], dtype), tensor([bias], dtype, grad=True)
+    y = LAYERS[name](*inputs)
+    assert_equal(y, plain_layer(*inputs))
+    assert y.item() == wanted or DEVICE == "cuda"  # where the rounding is up to cuBLAS
+    y.backward()
+    assert inputs[2].grad.item() == (y.item() > 0) and len(launches) == 2
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("wrap", [compiled, lambda function: function])
+def test_a_bias_may_be_overwritten_before_the_backward(wrap):
+    def gradients(layer):
+        x, weight, bias = inputs = [x.clone() for x in leaves]
+        y = layer(x, weight, bias)
+        bias.detach().mul_(3)
+        return torch.autograd.grad(y.sum(), inputs)
+
+    leaves = doubles((3, 5), (4, 5), (4,))
+    ours = wrap(lambda *inputs: sw.linear(*inputs, "gelu"))
+    assert_close(gradients(ours), gradients(lambda *inputs: functional.gelu(functional.linear(*inputs))))
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(2, 3, 5), (4, 5), (3, 4)], [(2, 3, 5), (4, 5), (2, 1, 1)], [(5,), (4, 5), ()], [(3, 5), (5,), (3,)]]
+)
+def test_a_bias_of_any_shape_that_broadcasts(shapes):
+    def reference(input, weight, bias):
+        return (input @ weight.t() + bias).tanh()
+
+    inputs = doubles(*shapes)
+    assert_close(*(value_and_gradients(f, inputs) for f in (lambda *inputs: sw.linear(*inputs, "tanh"), reference)))
+
+
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell"])
+@pytest.mark.parametrize(("input", "state"), [([256, 1], 0), ([256, 0], 1)])
+def test_cells_round_their_products_as_pytorchs_do(name, input, state):
+    def result(modules):
+        cell = getattr(modules, name)(2, 1, device=DEVICE, dtype=torch.bfloat16)
+        for parameter, value in zip(cell.parameters(), (1, 1, -256, 0), strict=True):
+            torch.nn.init.constant_(parameter, value)
+        h = tensor([[state]], torch.bfloat16)
+        return cell(tensor([input], torch.bfloat16), (h, h) if name == "LSTMCell" else h)
+
+    assert_close(result(sw.nn), result(torch.nn))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,10 @@ def function_of(node: Node) -> Callable[..., Any] | None:
     return node.target if node.op == "call_function" else None  # type: ignore[return-value]
 
 
+def retarget(node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
+
+
 def name_of(node: Node) -> str:
     return str(node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target))
 

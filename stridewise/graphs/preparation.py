@@ -7,26 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.nn import functional
 
 from .. import torch_internals as internals
 from ..formula.shapes import is_dense
 from ..fusion.chance import new_seed
 from ..fusion.operands import tensors_in
 from ..fusion.spellings import READS_ONLY_METADATA
+from .biases import take_bias_gradient
 from .draws import seeded
-from .memory import Buffer, aliased_inputs, buffers
-from .nodes import concrete, elements, example, function_of, is_ordinary, name_of, needs_gradient
-from .pieces import add_bias, held_back, in_pieces
+from .memory import aliased_inputs, buffers
+from .nodes import concrete, elements, example, function_of, is_ordinary, name_of, retarget
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
-
-_MAX_PIECES = 8
 
 
 def prepare(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and node.target in internals.traced_attributes and node.args:
-            _retarget(node, getattr, node.args[0], internals.traced_attributes[node.target])
+            retarget(node, getattr, node.args[0], internals.traced_attributes[node.target])
     _leave_reshaped(graph)
     for node in graph.nodes:
         _fix_metadata(node)
@@ -37,12 +34,8 @@ def prepare(graph: Graph) -> None:
     _drop_unused(graph)
     memory = buffers(graph)
     for node in list(graph.nodes):
-        _move_bias(node, memory[node])
+        take_bias_gradient(node, memory[node])
     _unshare_views(graph)
-
-
-def _retarget(node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
 
 
 def _leave_reshaped(graph: Graph) -> None:
@@ -81,7 +74,7 @@ def _write_to_copies(graph: Graph) -> None:
         earlier.add(node)
         if role(node) is Role.WRITES and node.args and (target := node.args[0]) in unaliased:
             decide(node, verdict(node)._replace(role=Role.COMPUTES))
-            _retarget(node, _on_a_copy(function_of(node)), *node.args, **node.kwargs)
+            retarget(node, _on_a_copy(function_of(node)), *node.args, **node.kwargs)
             target.replace_all_uses_with(node, lambda user: user not in earlier)
         if role(node) in (Role.WRITES, Role.ACTS):
             unaliased.clear()
@@ -112,65 +105,8 @@ def _add_seed(node: Node) -> None:
             seed = node.graph.call_function(new_seed, (example(node).device,))
         seed.meta["example_value"] = internals.fake_tensor(example(node), (), (), torch.int64)
         decide(seed, Verdict(Role.READS))
-        _retarget(node, seeded(function_of(node)), seed, *node.args, **node.kwargs)
+        retarget(node, seeded(function_of(node)), seed, *node.args, **node.kwargs)
         decide(node, Verdict(Role.COMPUTES))
-
-
-def _move_bias(node: Node, buffer: Buffer) -> None:
-    """So that a backward of ours sums its gradient on the way."""
-    if node.target is functional.linear and len(node.args) + len(node.kwargs) == 3 and len(node.args) >= 2:
-        multiply, (*factors, bias) = functional.linear, (*node.args, *node.kwargs.values())
-    elif function_of(node) in (torch.addmm, Tensor.addmm) and len(node.args) == 3 and not node.kwargs:
-        multiply, (bias, *factors) = torch.mm, node.args
-    else:
-        return
-    if not (isinstance(bias, Node) and needs_gradient(bias) and needs_gradient(node)) or bias in factors:
-        return
-    with node.graph.inserting_before(node):
-        product = node.graph.call_function(multiply, tuple(factors))
-        total = node.graph.call_function(add_bias, (product, bias))
-    product.meta = dict(node.meta)
-    total.meta = {key: x for key, x in node.meta.items() if x is not verdict(node)}
-    is_known = role(total) is Role.COMPUTES
-    if is_known and _only_feeds_regions(node):
-        node.replace_all_uses_with(total)
-        node.graph.erase_node(node)
-        return
-    node.graph.erase_node(total)
-    node.graph.erase_node(product)
-    if (
-        is_known
-        and buffer.is_private
-        and example(bias).shape == example(node).shape[-1:]
-        and (split := _split_of(node))
-    ):
-        with node.graph.inserting_before(node):
-            held = node.graph.call_function(held_back, (bias, factors[0]))
-        node.replace_input_with(bias, held)
-        _retarget(split, in_pieces, split.args[0], bias, held, len(example(split)))
-        for changed in (held, split, *split.users):
-            decide(changed, Verdict(Role.READS))
-
-
-def _split_of(node: Node) -> Node | None:
-    """The node that comes next but for reshapes, if it cuts the last dimension into a few equal pieces."""
-    user, width = node.next, example(node).shape[-1]
-    if list(node.users) != [user] or role(user) is not Role.VIEWS or type(width) is not int:
-        return None
-    if name_of(user) in ("view", "reshape"):
-        return _split_of(user) if example(user).dim() and _is_fixed(example(user).shape[-1], width) else None
-    if name_of(user) not in ("split", "chunk") or not 1 < len(pieces := example(user)) <= _MAX_PIECES:
-        return None
-    return user if all(_is_fixed(x.shape[-1], width / len(pieces)) for x in pieces) else None
-
-
-def _is_fixed(size: Any, value: float) -> bool:
-    """Whether it has this value in every call."""
-    return type(size) is int and size == value
-
-
-def _only_feeds_regions(node: Node) -> bool:
-    return all(role(x) is Role.COMPUTES or (role(x) is Role.VIEWS and _only_feeds_regions(x)) for x in node.users)
 
 
 def _unshare_views(graph: Graph) -> None:

@@ -17,9 +17,9 @@ from ..fusion.recording import begin
 from ..fusion.rewrites import DRAWS
 from ..fusion.spellings import is_torchs_own, spelling_of
 from ..fusion.stand_ins import StandIn
+from ..ops.bias import with_bias_gradient
 from .draws import is_own_draw, with_seed
 from .nodes import concrete, example, function_of, is_ordinary, is_pick, name_of
-from .pieces import add_bias
 from .program import Program, inputs_of, program_of
 
 
@@ -88,7 +88,7 @@ def _is_known(function: Callable[..., Any]) -> bool:
     """Or worth trying. No function of the user's is called to find out."""
     if function is torch.empty_like:  # which a kernel would fill
         return False
-    is_listed = function in (*DRAWS, add_bias) or is_own_draw(function)
+    is_listed = function in (*DRAWS, with_bias_gradient) or is_own_draw(function)
     return is_listed or _is_pythons(function) or spelling_of(function) is not None
 
 

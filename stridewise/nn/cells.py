@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import torch_internals as internals
+from ..formula.dtypes import HALVES
 from ..fusion.builtin import run
 from ..ops.gates import gru_step, lstm_step
 
@@ -25,15 +26,24 @@ def _state(cell: torch.nn.RNNCellBase, input: Tensor, state: Tensor | None) -> T
     return input.new_zeros(shape) if state is None else state
 
 
-def _can_accumulate(gates: Tensor, h: Tensor) -> bool:
-    if (
-        torch.compiler.is_compiling()
-        or internals.is_transformed()
-        or internals.is_traced()
-        or type(gates) is not Tensor
-    ):
+def _gives_halves(input: Tensor) -> bool:
+    return input.dtype in HALVES or torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu")
+
+
+def _can_accumulate(input: Tensor, h: Tensor) -> bool:
+    """Whether the second product may add to the first. Halves would be rounded before the biases are added."""
+    if torch.compiler.is_compiling() or internals.is_transformed() or internals.is_traced():
         return False
-    return gates.dim() == 2 and gates.dtype == h.dtype and not torch.is_autocast_enabled("cuda" if h.is_cuda else "cpu")
+    return type(input) is Tensor and input.dim() == 2 and input.dtype == h.dtype and not _gives_halves(input)
+
+
+def _products(cell: torch.nn.RNNCellBase, input: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+    """Both, and the biases that remain to be added. Halves are rounded where PyTorch's cell rounds them."""
+    if _gives_halves(input) and not input.is_cuda:
+        return functional.linear(input, cell.weight_ih, cell.bias_ih), functional.linear(
+            h, cell.weight_hh, cell.bias_hh
+        )
+    return functional.linear(input, cell.weight_ih), functional.linear(h, cell.weight_hh), *_biases(cell)
 
 
 def _like_gates(state: Tensor, gates: Tensor) -> Tensor:
@@ -42,7 +52,7 @@ def _like_gates(state: Tensor, gates: Tensor) -> Tensor:
 
 
 def _biases(cell: torch.nn.RNNCellBase) -> tuple[Tensor, ...]:
-    """Added in the gates' kernel, so that its backward sums their gradients too."""
+    """Added in the gates' kernel, as PyTorch does on a GPU, so that its backward sums their gradients too."""
     return (cell.bias_ih, cell.bias_hh) if cell.bias else ()
 
 
@@ -56,12 +66,11 @@ class LSTMCell(torch.nn.LSTMCell):
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         h, cell = (_state(self, input, state) for state in ((None, None) if hx is None else hx))
-        gates = functional.linear(input, self.weight_ih)
-        if _can_accumulate(gates, h):
-            gates.addmm_(h, self.weight_hh.T)  # the matrix product adds, which saves a pass over the gates
+        if _can_accumulate(input, h):  # which saves keeping a second set of gates
+            gates, *others = functional.linear(input, self.weight_ih).addmm_(h, self.weight_hh.T), *_biases(self)
         else:
-            gates = gates + functional.linear(h, self.weight_hh)
-        h, cell = run(lstm_step, (gates, _like_gates(cell, gates), *_biases(self)))
+            gates, *others = _products(self, input, h)
+        h, cell = run(lstm_step, (gates, _like_gates(cell, gates), *others))
         return h, cell
 
 
@@ -74,5 +83,5 @@ class GRUCell(torch.nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         h = _state(self, input, hx)
-        gates = functional.linear(input, self.weight_ih), functional.linear(h, self.weight_hh)
-        return run(gru_step, (*gates, _like_gates(h, gates[0]), *_biases(self)))[0]
+        inputs, hidden, *biases = _products(self, input, h)
+        return run(gru_step, (inputs, hidden, _like_gates(h, inputs), *biases))[0]

@@ -11,7 +11,7 @@ from ..ops.slices import Activations, activate_slices
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear` with an optional activation, fused with the bias.
+    """`torch.nn.Linear` with an optional activation, whose backward also sums the bias's gradient.
 
     >>> sw.nn.Linear(4, 2, activation="gelu")
     Linear(in_features=4, out_features=2, bias=True, activation='gelu')

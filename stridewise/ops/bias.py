@@ -1,0 +1,48 @@
+"""A matrix product adds its bias before it rounds, so the bias stays there. Only its gradient is summed by us.
+
+The product gets the bias without a gradient, and the call after it gets the gradient without the values.
+"""
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function
+
+from .. import torch_internals as internals
+from ..fusion.builtin import is_being_recorded
+from ..fusion.elementwise import cast, emit
+from ..fusion.spellings import KNOWN, Spelling
+from ..fusion.tensor_graph import Traced
+
+_ORDINARY = (*internals.ORDINARY_TYPES, internals.FakeTensor)
+
+
+def can_hold_back(bias: Tensor, *factors: Tensor) -> bool:
+    is_ordinary = all(type(x) in _ORDINARY for x in (bias, *factors))
+    return bias.requires_grad and torch.is_grad_enabled() and is_ordinary and not internals.is_transformed()
+
+
+def held_back(bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The bias for the product, and for `with_bias_gradient`.
+
+    A backward holds the second but never reads it, so the bias may be overwritten before then, as in PyTorch.
+    """
+    return bias.detach(), internals.alias_with_own_version(bias)
+
+
+def with_bias_gradient(biased: Tensor, bias: Tensor) -> Tensor:
+    """The values of `biased`, with the gradient of `biased + bias`."""
+    if is_being_recorded((biased, bias)):
+        return handle_torch_function(with_bias_gradient, (biased, bias), biased, bias)  # type: ignore[no-any-return]
+    if not bias.requires_grad:
+        return biased
+    zero = bias.to(biased.dtype, copy=True)  # autocast leaves the bias wider
+    zero.detach().fill_(-0.0)  # which, unlike 0.0, changes no sum
+    return biased + zero
+
+
+def _add_with_bias_gradient(biased: Traced, bias: Traced) -> Traced:
+    total = emit("add", biased, cast(bias, biased.meta.dtype))
+    return Traced(biased.graph, biased.meta, biased.value.widen().apply("attach", total.value))
+
+
+KNOWN[with_bias_gradient] = Spelling(_add_with_bias_gradient, passes_numbers=False)
