@@ -228,6 +228,10 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined, no-any-return]
+
+
 def is_in_a_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -280,6 +284,18 @@ def fake_tensor(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype | Non
 
 
 _static_mode = functools.cache(FakeTensorMode)
+
+
+@contextmanager
+def faking() -> Iterator[None]:
+    """For trying torch calls on the results of `fake_tensor`, out of sight of the caller's modes."""
+    modes = [pop_function_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with without_transforms(), _disable_current_modes(), _static_mode():
+            yield
+    finally:
+        for mode in reversed(modes):
+            push_function_mode(mode)
 
 
 def as_fake(values: Any, mode: Any = None) -> Any:

@@ -7,9 +7,10 @@ from torch import no_grad as frozen
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
-from .helpers import DEVICE, assert_equal, compiled, doubles, randn
+from .helpers import DEVICE, assert_equal, compiled, doubles, randn, saved_by
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -101,15 +102,117 @@ def tangents_made_inside(wrap):
     return wrap(function)(*doubles((4, 8), (8, 8), (8,)))
 
 
+def a_buffer_that_the_caller_updates(wrap):
+    buffer, x = randn(8), randn(4, 8, grad=True)
+    y = wrap(lambda x: (x * buffer.clone()).tanh().sum())(x)
+    buffer.data.mul_(3)
+    return torch.autograd.grad(y, x)
+
+
+def a_step_of_the_optimizer_before_the_backward(wrap):
+    p, x = randn(8, grad=True), randn(4, 8, grad=True)
+    y, p.grad = wrap(lambda x: (x + p).tanh().sum())(x), randn(8)
+    torch.optim.SGD([p], lr=1, fused=True).step()
+    return torch.autograd.grad(y, (x, p))
+
+
+def a_residual_that_the_caller_adds_in_place(wrap):
+    (x,) = doubles((4, 8))
+    h = x * 2
+    h += wrap(lambda h: F.silu(h + 1) * (h.flip(0) - 1).chunk(2, -1)[0].sum())(h)
+    (slope,) = torch.autograd.grad(h.sin().sum(), x, create_graph=True)
+    return slope, torch.autograd.grad(slope.square().sum(), x)
+
+
+def arguments_that_alias_only_in_the_second_call(wrap):
+    def function(a, b):
+        y = (a + 1).sin()
+        b.mul_(2)
+        return y * (a + 2)
+
+    (x,), run, found = doubles((8,)), wrap(function), []
+    for aliased in (False, True):
+        h = x * 2
+        found.append(torch.autograd.grad(run(h, h.view(8) if aliased else x * 3).sum(), x))
+    return found
+
+
+def logits_that_the_caller_scales(wrap):
+    def function(x, w):
+        logits = x @ w
+        return F.cross_entropy(logits, torch.arange(4, device=DEVICE)), logits
+
+    leaves = doubles((4, 8), (8, 300))
+    loss, logits = wrap(function)(*leaves)
+    logits /= 3
+    slopes = torch.autograd.grad(loss + logits.sin().sum(), leaves, create_graph=True)
+    return slopes, torch.autograd.grad(slopes[0].square().sum(), leaves)
+
+
+def a_copy_that_is_a_view_with_the_real_strides(wrap):
+    def function(a, b):
+        q = a // b + 1
+        q.T.contiguous().zero_()
+        return q
+
+    return wrap(function)(randn(8, 4).T, randn(8))
+
+
+def a_view_with_the_real_strides_that_the_caller_writes(wrap):
+    def function(a, b, x):
+        q = a // b + 1
+        return q.T.reshape(-1), (q + x).sin()
+
+    flat, y = wrap(function)(randn(8, 4).T, randn(8), x := randn(8, grad=True))
+    flat.zero_()
+    return torch.autograd.grad(y.sum(), x)
+
+
 SCENARIOS = [symbolic_split_sizes, a_buffer_that_the_next_call_updates, statistics_that_the_next_call_updates]
 SCENARIOS += [statistics_inside_a_checkpoint, a_table_that_a_lookup_rescales, a_shape_that_changes_later]
 SCENARIOS += [a_written_tensor_with_gaps, losses_that_a_detach_separates, a_target_made_in_inference_mode]
-SCENARIOS += [an_operation_that_autocast_narrows, tangents_made_inside]
+SCENARIOS += [an_operation_that_autocast_narrows, tangents_made_inside, a_buffer_that_the_caller_updates]
+SCENARIOS += [a_step_of_the_optimizer_before_the_backward, a_residual_that_the_caller_adds_in_place]
+SCENARIOS += [arguments_that_alias_only_in_the_second_call, logits_that_the_caller_scales]
+SCENARIOS += [a_copy_that_is_a_view_with_the_real_strides, a_view_with_the_real_strides_that_the_caller_writes]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_like_the_uncompiled_function(scenario):
     assert_close(*((torch.manual_seed(0), scenario(wrap))[1] for wrap in (compiled, lambda function: function)))
+
+
+def test_a_copy_is_stored_by_the_regions_kernel_and_only_where_pytorch_saves_none(launches):
+    x = randn(64, grad=True)
+    for function, is_copied in [(lambda x: (x + 1).sin(), True), (lambda x: x.sin() + 1, False)]:
+        run = compiled(function)
+        run(x), launches.clear()
+        (saved,) = saved_by(run, x)
+        assert (saved.data_ptr() != x.data_ptr()) == is_copied and len(launches) == 1
+        assert "Clone" not in type(saved.grad_fn).__name__
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(512, 512, device=DEVICE)
+
+    def forward(self, h):
+        h += self.layer((h + 1).sin())
+        return h
+
+
+def test_a_write_in_place_across_the_cuts_that_ddp_makes():
+    model, x = nn.Sequential(nn.Linear(8, 512, device=DEVICE), Residual(), Residual(), Residual()), randn(2, 8)
+    wanted = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        with parallel.no_sync():
+            compiled(parallel)(x).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close([p.grad for p in model.parameters()], list(wanted), rtol=1e-4, atol=1e-4)
 
 
 def two_results(x):

@@ -64,10 +64,6 @@ def saving(call: Call, wanted: Flags) -> Saving:
     return _savings.get((call, wanted)) or _savings.put((call, wanted), _derived(_saving, call, wanted))
 
 
-def saved_at_most(call: Call) -> tuple[int, ...]:
-    return saving(call, tuple(spec.dtype.is_floating_point for spec in call.inputs)).saved
-
-
 def gradients(call: Call, wanted: Flags, seeded: Flags) -> Derivative:
     """The gradients of the wanted inputs, given those of the seeded outputs."""
     key = (call, wanted, seeded)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..autograd.unread import with_unread
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
+from .copies import with_copies
 from .grouping import grouped
 from .histories import Histories
 from .rounding import Rounding, rounding_for
@@ -37,6 +38,7 @@ class Uses(NamedTuple):
     private: frozenset[int] = frozenset()  # never written: each gets its own gradient, and equal ones share memory
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
     constant: frozenset[int] = frozenset()  # inputs that need no gradient
+    exposed: frozenset[int] = frozenset()  # inputs that others may overwrite, so that only copies may be saved
     are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
     is_one_operation: bool = False  # as a fused cell is, so that nothing but its results is rounded
 
@@ -68,9 +70,10 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
         for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
     )
     returned, computes = places[: len(results)], any(not x.root.is_input for x in results)
-    return Schedule(
+    schedule = Schedule(
         tuple(graph.tensors), used, numbers, stages, returned, writes, computes, tuple(graph.behind_aliases)
     )
+    return with_copies(schedule, uses.exposed, uses.constant)
 
 
 class _Lowering:

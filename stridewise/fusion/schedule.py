@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, is_grad_enabled
 
 from .. import torch_internals as internals
-from ..autograd.derivatives import saved_at_most
 from ..autograd.execution import runner_for
 from ..autograd.function import apply, run_differentiably
 from ..autograd.unread import with_unread
@@ -95,14 +94,6 @@ class Schedule(NamedTuple):
             and broadcast_shape([spec.shape for spec in call.inputs]) == call.shape
             for call, _, _ in self.stages
         )
-
-    def may_save(self, place: int) -> bool:
-        """Whether a backward could read the input at this place."""
-        for work, operands, _ in self.stages if place in self.used else ():
-            read = [position for position, source in enumerate(operands) if source == self.used.index(place)]
-            if read and (not isinstance(work, Call) or not set(read).isdisjoint(saved_at_most(work))):
-                return True
-        return False
 
     def evaluate(self, inputs: Sequence[Any]) -> Outputs:
         return self._run(functools.partial(evaluate, traced=True), inputs)

@@ -14,7 +14,7 @@ from .partition import fuse_regions
 from .policy import reason_to_leave
 from .preparation import prepare
 from .region import Region
-from .repairs import body_names, repair
+from .repairs import body_names, is_checkpoint, repair
 from .roles import verdict
 
 
@@ -42,19 +42,22 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings
     return run
 
 
-def _fused(module: GraphModule, regions: list[Region], left: list[Observation]) -> GraphModule:
+def _fused(
+    module: GraphModule, regions: list[Region], left: list[Observation], is_recomputed: bool = False
+) -> GraphModule:
     """A copy in which regions are calls. Adds to the two lists."""
     graph = copy.deepcopy(module.graph)
     prepare(graph)
-    bodies = {name: module.get_submodule(name) for node in graph.nodes for name in body_names(node)}
+    bodies = {name: is_checkpoint(node) for node in graph.nodes for name in body_names(node)}
     left += [
         Observation(f"{name_of(node)} at {source_line(node)}", (), None, verdict(node).reason, in_a_graph=True)
         for node in graph.nodes
         if verdict(node).reason and tensors_in(example(node)) and not is_pick(node) and not body_names(node)
     ]
-    regions += fuse_regions(graph)
+    regions += fuse_regions(graph, is_recomputed)
     fused = GraphModule(module, graph)
     fused.meta = module.meta
-    for name, body in bodies.items():
-        setattr(fused, name, _fused(body, regions, left))  # type: ignore[arg-type]
+    for name, is_checkpointed in bodies.items():
+        body: Any = module.get_submodule(name)
+        setattr(fused, name, _fused(body, regions, left, is_checkpointed))
     return fused

@@ -2,17 +2,34 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from .nodes import is_pick, storages
+from .nodes import example, is_pick, name_of, storages
 from .roles import Role, is_public, role
 
+_COPY_FOR_SOME_STRIDES = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+_ALWAYS_COPY = ("clone", "_like")
 
-def aliased_inputs(node: Node) -> list[Node]:
-    """Those with which its result may share memory."""
+
+def aliased_inputs(node: Node, trusts_strides: bool = False) -> list[Node]:
+    """Those with which its result may share memory. Dynamo's examples do not always have the real strides."""
     if role(node) in (Role.VIEWS, Role.WRITES) or is_pick(node):
         return node.all_input_nodes[:1]
+    if not trusts_strides and _copies_for_some_strides(node):
+        return node.all_input_nodes[:1]
     return [x for x in node.all_input_nodes if role(node) is not Role.COMPUTES and storages(node) & storages(x)]
+
+
+def _copies_for_some_strides(node: Node) -> bool:
+    if not node.op.startswith("call") or not node.all_input_nodes:
+        return False
+    name, given, result = name_of(node), example(node.all_input_nodes[0]), example(node)
+    if not (isinstance(given, Tensor) and isinstance(result, Tensor)):
+        return False
+    if (given.dtype, given.device) != (result.dtype, result.device):
+        return False
+    return name in _COPY_FOR_SOME_STRIDES or ("memory_format" in node.kwargs and not name.endswith(_ALWAYS_COPY))
 
 
 @dataclass(eq=False)
@@ -20,30 +37,30 @@ class Buffer:
     """The memory of some nodes."""
 
     nodes: set[Node] = field(default_factory=set)
-    is_foreign: bool = False  # it comes from outside the graph, or from a function that may keep it
-    escapes: bool = False
+    is_shared: bool = False  # with the graph's caller, or with a function that may keep it
     last_write: int = -1  # the position of the last node that may write to it
 
     @property
     def is_private(self) -> bool:
         """Whether nothing but the graph's own reads will ever see it."""
-        return not self.is_foreign and not self.escapes and self.last_write < 0
+        return not self.is_shared and self.last_write < 0
 
 
-def buffers(graph: Graph) -> dict[Node, Buffer]:
+def buffers(graph: Graph, trusts_strides: bool = False) -> dict[Node, Buffer]:
     found: dict[Node, Buffer] = {}
     given: dict[object, Node] = {}
     for node in graph.nodes:
         found[node] = Buffer({node})
         twins = [given.setdefault(storage, node) for storage in storages(node) if role(node) is Role.GIVEN]
-        for other in (*aliased_inputs(node), *twins):
+        for other in (*aliased_inputs(node, trusts_strides), *twins):
             found[other].nodes |= (joining := found[node].nodes)
             found |= dict.fromkeys(joining, found[other])
     for position, node in enumerate(graph.nodes):
-        found[node].is_foreign |= role(node) is Role.GIVEN or (role(node) is Role.ACTS and not is_public(node))
+        may_keep = node.op == "output" or (role(node) is Role.ACTS and not is_public(node))
+        found[node].is_shared |= may_keep or role(node) is Role.GIVEN
         for x in node.all_input_nodes:
-            if node.op == "output":
-                found[x].escapes = True
-            elif role(node) is Role.ACTS or (role(node) is Role.WRITES and x is node.all_input_nodes[0]):
+            found[x].is_shared |= may_keep
+            is_written = role(node) is Role.ACTS or (role(node) is Role.WRITES and x is node.all_input_nodes[0])
+            if is_written and node.op != "output":
                 found[x].last_write = position
     return found

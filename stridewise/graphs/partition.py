@@ -39,15 +39,16 @@ class _Closed:
     picks: list[Node]  # of its results
 
 
-def fuse_regions(graph: Graph) -> list[Region]:
-    """Replace each region by a call."""
-    partition = _Partition(graph)
+def fuse_regions(graph: Graph, is_recomputed: bool) -> list[Region]:
+    """Replace each region by a call. A graph that `is_recomputed` for its backward keeps nothing until then."""
+    partition = _Partition(graph, is_recomputed)
     return [partition.finish(closed) for closed in partition.closed]
 
 
 class _Partition:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.memory = graph, buffers(graph)
+    def __init__(self, graph: Graph, is_recomputed: bool) -> None:
+        self.graph, self.is_recomputed = graph, is_recomputed
+        self.memory, self.sure_memory = buffers(graph), buffers(graph, trusts_strides=True)
         self.order = {node: position for position, node in enumerate(graph.nodes)}
         self.open: dict[Node, _Open] = {}  # by each step and view
         self.closed: list[_Closed] = []
@@ -88,7 +89,7 @@ class _Partition:
         if any(_device(x) != _device(node) for x in read):
             return False
         # The gradient at one result of a call omits the path through the others, and the caller could ask for it.
-        if any(needs_gradient(x) and not self.memory[x].is_private for x in read):
+        if any(needs_gradient(x) and not self.sure_memory[x].is_private for x in read):
             return False
         # A table or a mask that others read too is computed once, and ties no two gradients together.
         is_smaller = all(elements(x) < elements(node) for step in region.steps for x in (step, *step.all_input_nodes))
@@ -143,26 +144,23 @@ class _Partition:
         # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
         unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
         saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
+        operands = {place: self.memory[x] for place, x in enumerate(inputs.operands) if tensors_in(example(x))}
         return Region(
             program_of(body, inputs, results),
             Uses(private, frozenset(range(len(results))) - private - saved_anyway),
             len(inputs.operands),
-            tuple(place for place, x in enumerate(inputs.operands) if self._may_change(x, before)),
+            frozenset(place for place, x in operands.items() if x.last_write >= self.order[before]),
+            frozenset(place for place, x in operands.items() if x.is_shared and not self.is_recomputed),
             len(steps) == 1,
             _device(steps[0]),
             tuple(name_of(step).strip("_") for step in steps),
             source_line(steps[-1]),
         )
 
-    def _may_change(self, operand: Node, before: Node) -> bool:
-        """Whether a later node or the next call may write to it, or the caller may because a region returned it."""
-        buffer = self.memory[operand]
-        is_ours = any(role(x) is Role.COMPUTES for x in buffer.nodes)
-        return buffer.last_write >= (0 if buffer.is_foreign else self.order[before]) or (buffer.escapes and is_ours)
-
     def _pick(self, call: Node, nth: int, like: Node) -> Node:
         pick = self.graph.call_function(operator.getitem, (call, nth))
-        pick.meta, self.memory[pick] = dict(like.meta), self.memory[like]
+        pick.meta = dict(like.meta)
+        self.memory[pick], self.sure_memory[pick] = self.memory[like], self.sure_memory[like]
         decide(pick, Verdict(Role.GIVEN))
         return pick
 

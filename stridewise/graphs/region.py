@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..fusion.builtin import Builtin, recorded, run
+from ..fusion.builtin import Builtin, run
 from ..fusion.lowering import Uses
 from ..fusion.observer import Observation, observer
 from ..kernels import tuning
 from .policy import reason_to_leave
 from .program import Program, as_builtin
+from .saved import saved_by_pytorch
 
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
 
@@ -25,11 +26,13 @@ class Region:
     program: Program
     uses: Uses
     operand_count: int  # the other arguments are options
-    changing: tuple[int, ...]  # the operands that may be overwritten before the backward
+    changing: frozenset[int]  # the operands that a later node may overwrite
+    shared: frozenset[int]  # those that code outside the graph can reach
     is_lone: bool  # one operation, which PyTorch could run as well
     device: torch.device
     operations: tuple[str, ...]
     line: str
+    _training: dict[Any, Builtin] = field(default_factory=dict, init=False)  # by what autograd makes of the operands
 
     def repeating(self, results: Sequence[int]) -> "Region":
         """With these private results once more."""
@@ -71,17 +74,25 @@ class Region:
         )
 
     def _run_fused(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
-        if torch.is_grad_enabled() and internals.any_requires_grad(*operands):
-            # Our backward reads inputs where PyTorch's might have read only later values.
-            unsafe = [place for place, x in enumerate(operands) if place in self.changing or _is_inference(x)]
-            copied = filter(recorded(self._builtin, operands, options).schedule.may_save, unsafe) if unsafe else ()
-            if copies := {place: operands[place].clone() for place in copied}:
-                operands = tuple(copies.get(place, x) for place, x in enumerate(operands))
-        return run(self._builtin, operands, options)
+        is_transformed = internals.is_transformed()  # then a tensor may need a gradient without saying so
+        if not torch.is_grad_enabled() or not (is_transformed or internals.any_requires_grad(*operands)):
+            return run(self._builtin, operands, options)
+        states = [(x.requires_grad, x.is_inference()) for x in operands if isinstance(x, Tensor)]
+        key = is_transformed, internals.is_any_autocast_enabled(), *states
+        if (builtin := self._training.get(key)) is None:
+            builtin = self._training[key] = as_builtin(self.program, self._uses_in_training(operands, options))
+        return run(builtin, operands, options)
 
-
-def _is_inference(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_inference()
+    def _uses_in_training(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Uses:
+        """Our backward reads operands where PyTorch's may read only later values. Others may overwrite those."""
+        tensors = {place: x for place, x in enumerate(operands) if isinstance(x, Tensor)}
+        unsafe = self.changing.union(place for place, x in tensors.items() if x.is_inference())
+        if internals.is_transformed() or not internals.saved_tensor_hooks_allowed():
+            return self.uses._replace(exposed=unsafe | self.shared)
+        if self.shared - unsafe:
+            unsafe |= self.shared - saved_by_pytorch(self.program, operands, options)
+        constant = frozenset(place for place, x in tensors.items() if not x.requires_grad)
+        return self.uses._replace(exposed=unsafe, constant=constant) if unsafe else self.uses
 
 
 def are_small(operands: Sequence[Any]) -> bool:

@@ -39,9 +39,13 @@ def repair(module: GraphModule) -> None:
     module.recompile()
 
 
+def is_checkpoint(node: Node) -> bool:
+    return node.target is _checkpoint
+
+
 def body_names(node: Node) -> list[str]:
     """Of the modules that a repaired node calls as ordinary code."""
-    count = 1 if node.target is _checkpoint else 2 if node.target is apply_function else 0
+    count = 1 if is_checkpoint(node) else 2 if node.target is apply_function else 0
     return [x.target for x in node.args[:count]]  # type: ignore[union-attr, misc]
 
 
