@@ -109,6 +109,7 @@ def test_new_sizes_and_scalars_compile_little(variants):
     assert len(variants) == 1
 
 
+@pytest.mark.sparse
 def test_a_sparse_incoming_gradient(backend):
     weight = randn(3, 2, grad=True)
     torch.nn.functional.embedding(torch.tensor([1], device=DEVICE), sw.mul(weight, 2), sparse=True).sum().backward()

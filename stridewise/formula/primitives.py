@@ -135,6 +135,8 @@ PRIMITIVES = {
     "where": Primitive(torch.where, "tl.where({0}, {1}, {2})", lambda g, y, c, a, b: (None, *_either(g, c))),
     # Its second argument, whose gradient is dropped where the first is false.
     "gate": Primitive(lambda c, x: torch.where(c, x, x.detach()), "{1}", lambda g, y, c, x: (None, c.where(g, 0))),
+    # Its argument, once every thread of the block has loaded its part of the tile.
+    "after_loads": Primitive(lambda x: x, "after_loads({0})"),
     "detach": Primitive(lambda x: x.detach().view_as(x), "{0}"),
     "add": Primitive(torch.add, "{0} + {1}", lambda g, y, a, b: (g, g)),
     "sub": Primitive(torch.sub, "{0} - {1}", lambda g, y, a, b: (g, -g)),

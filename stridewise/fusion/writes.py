@@ -1,5 +1,6 @@
 """Run a schedule that writes to its inputs. Every check comes before the first write, and every read too."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..autograd.execution import bind_into
 from ..autograd.function import apply
 from ..backends import resolve
 from ..formula.call import Call
+from ..formula.graph import Graph
 from .checks import check_writable
 from .overlap import any_share_memory, check_no_internal_overlap, span
 from .schedule import Outputs, Schedule, Stage, Write
@@ -99,13 +101,15 @@ def _direct_stages(
                 and _is_safe(schedule, stage, write.source - first, nth, targets)
             }
             if aims:
-                direct[index] = _aimed(stage.work, aims, backend)
+                read = {schedule.used[place] for place in stage.operands if place < len(schedule.used)}
+                overwritten = [output for output, nth in aims.items() if schedule.writes[nth].place in read]
+                direct[index] = _aimed(_loading_first(stage.work, overwritten), aims, backend)
         first += count
     return direct
 
 
 def _is_safe(schedule: Schedule, stage: Stage, output: int, nth: int, targets: Sequence[Tensor]) -> bool:
-    """Whether only the thread that writes an element reads it, and no other write may cover it."""
+    """Whether only the thread block that writes an element reads it, and no other write may cover it."""
     call, write = stage.work, schedule.writes[nth]
     assert isinstance(call, Call)
     others = [target for target, other in zip(targets, schedule.writes, strict=True) if other.place == write.place]
@@ -121,6 +125,22 @@ def _is_safe(schedule: Schedule, stage: Stage, output: int, nth: int, targets: S
     return not reads or not (
         write.views or is_statistic or any(own.windows != call.outputs[output].windows for own in reads)
     )
+
+
+def _loading_first(call: Call, overwritten: Sequence[int]) -> Call:
+    """With a barrier before the stores of these outputs, which go over inputs.
+
+    The thread that stores an element need not be one that loads it. A lone elementwise value waits for its load anyway.
+    """
+    formula = call.formula
+    if not overwritten or (not call.reduced and sum(map(len, formula.results)) == 1):
+        return call
+    graph = Graph()
+    values = graph.copy(formula, lambda *_: None)
+    results = [[values[step] for step in steps] for steps in formula.results]
+    first = results[overwritten[0]]
+    first[0] = first[0].apply("after_loads")  # a kernel computes all of a tile's results before it stores any
+    return dataclasses.replace(call, formula=graph.finish(results))
 
 
 def _aimed(call: Call, aims: dict[int, int], backend: str) -> Callable[[Sequence[Any], Sequence[Tensor]], Outputs]:

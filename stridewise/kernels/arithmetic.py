@@ -15,6 +15,12 @@ def is_nonzero(x: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def after_loads(x: tl.tensor) -> tl.tensor:
+    tl.debug_barrier()
+    return x
+
+
+@device_function
 def negate(x: tl.tensor) -> tl.tensor:
     # Triton's own minus is 0 - x, which loses the sign of zero.
     return x * -1.0 if x.dtype.is_floating() else tl.zeros_like(x) - x
