@@ -96,6 +96,7 @@ def install() -> None:
 def _add_bindings() -> None:
     """The functions of `torch._C` that only a CUDA build has, or that it has in another form."""
     kind = 1  # c10::DeviceType::CUDA
+    # Dynamo hashes these, and a ctypes function has no hash: hence the lambdas.
     bindings = {
         "getDeviceCount": lambda: len(state.peak),
         "getDevice": lambda: library.simcuda_device(),

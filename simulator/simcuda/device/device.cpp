@@ -36,7 +36,8 @@ void simcuda_register() {
   cuda->impl("empty.memory_format", empty_cuda).impl("empty_strided", empty_strided_cuda);
   cuda->impl("record_stream", [](Tensor&, Stream) {});
   for (auto* library : {cuda, graded}) library->impl("scaled_dot_product_attention", attention);
-  const std::set<std::string> layout = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "resize_", "set_", "is_set_to"};
+  const std::set<std::string> layout = {"as_strided",      "view",    "_reshape_alias", "unfold",   "view_as_real",
+                                        "view_as_complex", "resize_", "set_",           "is_set_to"};
   const std::set<std::string> whole = {"copy_", "convolution", "convolution_backward"};
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& full : dispatcher.getAllOpNames()) {
@@ -63,6 +64,10 @@ TORCH_LIBRARY(simcuda, m) {
     for (auto& [name, bytes] : std::exchange(moved, {})) taken.insert(name, bytes);
     return taken;
   });
-  m.def("replay", [](int64_t first, int64_t end) { while (first < end) captured.at(first++)(); });
-  m.def("forget", [](int64_t first, int64_t end) { while (first < end) captured.erase(first++); });
+  m.def("replay", [](int64_t first, int64_t end) {
+    while (first < end) captured.at(first++)();
+  });
+  m.def("forget", [](int64_t first, int64_t end) {
+    while (first < end) captured.erase(first++);
+  });
 }

@@ -7,12 +7,20 @@
 
 #include "state.h"
 
-struct Block { void* data; size_t bytes; DeviceIndex device; bool mapped; };
+struct Block {
+  void* data;
+  size_t bytes;
+  DeviceIndex device;
+  bool mapped;
+};
 static std::mutex memory_lock;
 
 static void release(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
-  if (block->mapped) munmap(block->data, block->bytes); else free(block->data);
+  if (block->mapped)
+    munmap(block->data, block->bytes);
+  else
+    free(block->data);
   std::lock_guard guard(memory_lock);
   state.allocated[block->device] -= block->bytes;
 }
@@ -20,10 +28,11 @@ static void release(void* context) {
 struct Memory final : Allocator {
   DataPtr allocate(size_t n) override {
     if (!n) return {nullptr, Device(kCUDA, current)};
-    size_t bytes = (n + 511) / 512 * 512;  // as the caching allocator rounds
+    size_t bytes = (n + 511) / 512 * 512;             // as the caching allocator rounds
     bool mapped = state.dry && bytes > DRY_ELEMENTS;  // pages that are never written cost nothing
-    void* data = mapped ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-                        : aligned_alloc(512, bytes);
+    void* data = mapped
+                     ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                     : aligned_alloc(512, bytes);
     TORCH_CHECK_WITH(OutOfMemoryError, data && data != MAP_FAILED, "CUDA out of memory");
     if (!mapped) memset(data, state.dry ? 0 : 0xFF, bytes);  // NaN, so that reading before writing shows
     std::lock_guard guard(memory_lock);
@@ -37,11 +46,13 @@ static auto* memory = new Memory;
 static Tensor empty_cuda(IntArrayRef size, std::optional<ScalarType> dtype, std::optional<Layout>,
                          std::optional<Device> device, std::optional<bool>, std::optional<MemoryFormat> format) {
   OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, memory, DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, memory, DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(dtype),
+                                   format);
 }
 
 static Tensor empty_strided_cuda(IntArrayRef size, IntArrayRef stride, std::optional<ScalarType> dtype,
                                  std::optional<Layout>, std::optional<Device> device, std::optional<bool>) {
   OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, memory, DispatchKeySet(DispatchKey::CUDA), c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, memory, DispatchKeySet(DispatchKey::CUDA),
+                                           c10::dtype_or_default(dtype));
 }

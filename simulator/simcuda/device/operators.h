@@ -23,10 +23,15 @@ static void run(const c10::OperatorHandle& op, Stack* stack) {
       by_mask |= indexes && value.isList() && t.scalar_type() == kBool;
       if (t.is_cpu() && !t.dim() && !(copies && t.is_same(args[0].toTensor()))) return t;
       TORCH_CHECK(t.is_cuda() || copies || (indexes && value.isList()),
-                  "Expected all tensors to be on the same device, but found at least two devices, cuda:", int(current), " and cpu! (", name, ")");
+                  "Expected all tensors to be on the same device, but found at least two devices, cuda:", int(current),
+                  " and cpu! (", name, ")");
       TORCH_CHECK(!t.is_cuda() || !device || *device == t.device() || copies,
-                  "Expected all tensors to be on the same device, but found at least two devices, ", *device, " and ", t.device(), "! (", name, ")");
-      if (t.is_cuda()) device = t.device(); else from_host = true;
+                  "Expected all tensors to be on the same device, but found at least two devices, ", *device, " and ",
+                  t.device(), "! (", name, ")");
+      if (t.is_cuda())
+        device = t.device();
+      else
+        from_host = true;
       return t;
     });
   }
@@ -53,10 +58,11 @@ static void as_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 // As on a GPU, attention keeps no matrix of scores.
-static Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& given, double dropout,
-                        bool causal, std::optional<double> scale, bool grouped) {
+static Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const std::optional<Tensor>& given,
+                        double dropout, bool causal, std::optional<double> scale, bool grouped) {
   auto mask = given && given->defined() ? given : std::nullopt;
-  if (mask && mask->scalar_type() == kBool) mask = zeros_like(*mask, q.scalar_type()).masked_fill(mask->logical_not(), -INFINITY);
+  if (mask && mask->scalar_type() == kBool)
+    mask = zeros_like(*mask, q.scalar_type()).masked_fill(mask->logical_not(), -INFINITY);
   bool fused = !dropout && q.dim() == 4 && q.sym_size(-1) == v.sym_size(-1) && q.scalar_type() != kDouble &&
                !(mask && (mask->requires_grad() || mask->dim() == 3));
   for (auto* t : {&q, &k, &v}) fused = fused && t->sym_stride(-1) == 1;

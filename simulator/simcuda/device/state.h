@@ -13,7 +13,9 @@ constexpr int64_t DRY_ELEMENTS = 1 << 16;  // a dry run computes no floating ten
 struct State {
   int64_t allocated[DEVICES], peak[DEVICES], operators, flops, syncs, dry, capturing, sync_debug;
 };
-extern "C" { State simcuda_state{}; }
+extern "C" {
+State simcuda_state{};
+}
 static State& state = simcuda_state;
 static thread_local DeviceIndex current = 0;
 static thread_local StreamId streams[DEVICES] = {};

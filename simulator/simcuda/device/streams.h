@@ -17,13 +17,24 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(d.index() < DEVICES, "CUDA error: invalid device ordinal");
     uncheckedSetDevice(d);
   }
-  Device exchangeDevice(Device d) const override { auto old = getDevice(); setDevice(d); return old; }
+  Device exchangeDevice(Device d) const override {
+    auto old = getDevice();
+    setDevice(d);
+    return old;
+  }
   static Stream stream(Device d, StreamId id) { return Stream(Stream::UNSAFE, {kCUDA, index(d)}, id); }
   Stream getStream(Device d) const override { return stream(d, streams[index(d)]); }
   Stream getDefaultStream(Device d) const override { return stream(d, 0); }
-  Stream getNewStream(Device d, int) const override { static std::atomic<StreamId> made; return stream(d, ++made); }
+  Stream getNewStream(Device d, int) const override {
+    static std::atomic<StreamId> made;
+    return stream(d, ++made);
+  }
   Stream getStreamFromGlobalPool(Device d, bool) const override { return getNewStream(d, 0); }
-  Stream exchangeStream(Stream s) const override { auto old = getStream(s.device()); streams[s.device_index()] = s.id(); return old; }
+  Stream exchangeStream(Stream s) const override {
+    auto old = getStream(s.device());
+    streams[s.device_index()] = s.id();
+    return old;
+  }
   bool isStreamCapturing(const Stream&) const override { return state.capturing; }
   bool queryStream(const Stream&) const override { return true; }
   bool queryEvent(void*) const override { return true; }
@@ -34,7 +45,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   double elapsedTime(void* a, void* b, DeviceIndex) const override { return (intptr_t(b) - intptr_t(a)) / 1e6; }
   void synchronizeStream(const Stream&) const override { synchronize("Stream.synchronize"); }
   void synchronizeEvent(void*) const override { synchronize("Event.synchronize"); }
-  void synchronizeDevice(DeviceIndex) const override { TORCH_CHECK(!state.capturing, "CUDA error: synchronize while capturing"); }
+  void synchronizeDevice(DeviceIndex) const override {
+    TORCH_CHECK(!state.capturing, "CUDA error: synchronize while capturing");
+  }
 };
 
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
