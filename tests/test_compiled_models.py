@@ -57,20 +57,41 @@ def test_no_more_is_saved_than_by_eager(everything, name):
     assert ours <= theirs
 
 
-def test_training_follows_its_eager_twin(everything):
-    model, inputs = build("llama", num_hidden_layers=2 if everything else 1)
-    batches, curves = [inputs() for _ in range(4)], []
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_training_follows_its_eager_twin(everything, name):
+    """GPT-2 has dropout, so the twins must also draw alike."""
+    model, inputs = build(name, num_hidden_layers=2 if everything else 1)
+    batches, curves, next_draws = [inputs() for _ in range(4)], [], []
     for twin, wrap in ((copy.deepcopy(model), compiled), (model, lambda x: x)):
         run, optimizer, losses = wrap(twin.train()), torch.optim.AdamW(twin.parameters(), 3e-3), []
+        torch.manual_seed(1)
         for number in range(50 if everything else 5):
             losses.append(run(**batches[number % 4]).loss)
             optimizer.zero_grad()
             losses[-1].backward()
             optimizer.step()
         curves.append(torch.stack(losses))
+        next_draws.append(torch.rand(4, device=DEVICE))
     assert_close(*curves, rtol=1e-4, atol=0)
+    assert torch.equal(*next_draws)
     assert curves[0][-1] < curves[0][0]
     print("losses:", curves[0][[0, -1]].tolist(), "largest gap:", (curves[0] - curves[1]).abs().max().item())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_under_cudas_autocast_a_step_is_as_near_to_fp32s_as_eagers(launches, everything, name, dtype):
+    if not everything and (name, dtype) != ("llama", torch.bfloat16):
+        pytest.skip("not in the sample")
+    model, inputs = build(name, num_hidden_layers=1)
+    given, narrowed = inputs(), torch.autocast("cuda", dtype)
+    with sw.backend("auto"):
+        ours, theirs, exact = (step(run, model, given) for run in (narrowed(compiled(model)), narrowed(model), model))
+    assert launches and [x.dtype for x in ours] == [x.dtype for x in theirs]
+    assert_close(ours[0], exact[0], rtol=torch.finfo(dtype).eps, atol=0)
+    for got, eager, wanted in zip(ours[1:], theirs[1:], exact[1:], strict=True):
+        assert (got - wanted).norm() <= 1.5 * (eager - wanted).norm()
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

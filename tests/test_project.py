@@ -72,13 +72,13 @@ def test_examples(launches, name):
 
 
 @pytest.mark.no_kernels
-def test_the_demonstration_runs_without_triton_and_the_import_touches_no_gpu(tmp_path):
+def test_the_demonstration_runs_without_triton_and_the_import_touches_no_gpu(tmp_path, full_size):
     code = (
         "import sys; sys.modules['triton'] = sys.modules['transformers'] = None;"
         "import torch, stridewise; assert not torch.cuda.is_initialized();"
-        "from stridewise.__main__ import main; sys.exit(main())"
+        "from stridewise.__main__ import main; sys.exit(main(sys.argv[1:]))"
     )
-    output = run_python("-c", code, cwd=tmp_path)
+    output = run_python("-c", code, *([] if full_size else ["--tiny"]), cwd=tmp_path)
     assert "backend: eager" in output and output.count("matches eager PyTorch") == 3
     if DEVICE == "cuda":
         assert output.count("timed: ") == 3
@@ -96,7 +96,7 @@ def test_the_demonstration_fails_on_a_mismatch(monkeypatch, capsys, launches, fr
     monkeypatch.setattr(sw, "div", wrong)
     for figure in ("timed", "counted"):
         monkeypatch.setattr(demonstration, figure, lambda way: "")
-    assert demonstration.main() == 1 and launches
+    assert demonstration.main(["--tiny"]) == 1 and launches
     assert re.findall(r"(matches|DIFFERS FROM) eager", capsys.readouterr().out) == [
         "matches",
         "matches",
