@@ -314,6 +314,18 @@ def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:
     return body.meta.get("_checkpoint_context_fn")
 
 
+def object_of_a_graph(number: int) -> Any:
+    """A stream or an event of the graph that is running."""
+    return sys.modules["torch._dynamo.graph_bytecode_inputs"].get_external_object_by_index(number)
+
+
+def backend_failure() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when Inductor cannot compile a graph."""
+    from torch._dynamo.exc import BackendCompilerFailed  # importing Dynamo takes seconds
+
+    return (BackendCompilerFailed,)
+
+
 def while_tracing() -> Callable[[Callable[[Any], None]], None]:
     """For code that Dynamo is tracing: it calls a function at once, with the graph so far and the caller's locals."""
     from torch._dynamo.comptime import comptime  # importing Dynamo takes seconds

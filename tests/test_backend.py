@@ -431,4 +431,4 @@ def test_the_name_is_known_after_the_import_which_loads_no_compiler(first):
     code = f"""import sys, torch; {first} import stridewise
 assert {bool(first)} or not {{"torch._dynamo", "triton"}} & set(sys.modules)
 print(torch.compile(lambda x: x * 2 + 1, backend="stridewise")(torch.ones(1)))"""
-    assert "tensor([3.])" in run_python("-c", code)
+    assert "tensor([3.])" in run_python("-c", code, CUDA_VISIBLE_DEVICES="")

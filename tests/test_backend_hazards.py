@@ -6,11 +6,15 @@ from torch import nn
 from torch import no_grad as frozen
 from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
-from .helpers import DEVICE, assert_equal, compiled, doubles, randn, saved_by
+import stridewise as sw
+from stridewise.graphs import attention
+
+from .helpers import DEVICE, REAL_GPU, assert_equal, compiled, doubles, randn, saved_by, value_and_gradients
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -168,6 +172,28 @@ def a_view_with_the_real_strides_that_the_caller_writes(wrap):
     return torch.autograd.grad(y.sum(), x)
 
 
+def a_checkpoint_that_is_given_a_size(wrap):
+    run = wrap(lambda x: checkpoint(torch.sin, x, use_reentrant=False).tanh().sum() / x.shape[0])
+    return [torch.autograd.grad(run(x), x) for x in doubles((4, 3), (5, 3))]
+
+
+def one_of_two_results_reshaped_in_place(wrap):
+    def function(x):
+        values, indices = (x * 2).max(0, keepdim=True)
+        indices.squeeze_(0)
+        return values + 1, indices
+
+    return wrap(function)(randn(4, 3))
+
+
+def a_nested_region(wrap):
+    block = torch.compiler.nested_compile_region(lambda x, w: (x @ w).tanh() + x)
+    leaves = doubles((4, 3), (3, 3))
+    y = wrap(lambda x, w: block(block(x, w), w).sin())(*leaves)
+    slopes = torch.autograd.grad(y.sum(), leaves, create_graph=True)
+    return y, slopes, torch.autograd.grad(slopes[0].square().sum(), leaves)
+
+
 SCENARIOS = [symbolic_split_sizes, a_buffer_that_the_next_call_updates, statistics_that_the_next_call_updates]
 SCENARIOS += [statistics_inside_a_checkpoint, a_table_that_a_lookup_rescales, a_shape_that_changes_later]
 SCENARIOS += [a_written_tensor_with_gaps, losses_that_a_detach_separates, a_target_made_in_inference_mode]
@@ -175,6 +201,7 @@ SCENARIOS += [an_operation_that_autocast_narrows, tangents_made_inside, a_buffer
 SCENARIOS += [a_step_of_the_optimizer_before_the_backward, a_residual_that_the_caller_adds_in_place]
 SCENARIOS += [arguments_that_alias_only_in_the_second_call, logits_that_the_caller_scales]
 SCENARIOS += [a_copy_that_is_a_view_with_the_real_strides, a_view_with_the_real_strides_that_the_caller_writes]
+SCENARIOS += [a_checkpoint_that_is_given_a_size, one_of_two_results_reshaped_in_place, a_nested_region]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -213,6 +240,75 @@ def test_a_write_in_place_across_the_cuts_that_ddp_makes():
     finally:
         torch.distributed.destroy_process_group()
     assert_close([p.grad for p in model.parameters()], list(wanted), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requested", ["triton", "eager"])
+def test_work_runs_on_the_stream_of_its_block(requested):
+    def function(x, fails):
+        h = (x + 1).sin()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y = note_stream(h.cos() * 2, fails)
+        torch.cuda.current_stream().wait_stream(side)
+        return note_stream(y * h, False)
+
+    side, main, x = torch.cuda.Stream(), torch.cuda.current_stream(), randn(64)
+    STREAMS.clear()
+    with sw.backend(requested):
+        assert_close(compiled(function, fullgraph=True)(x, False), function(x, False))
+        assert [side, main] * 2 == STREAMS
+        with pytest.raises(ValueError, match="on purpose"):
+            compiled(function, fullgraph=True)(x, True)
+    assert torch.cuda.current_stream() == main
+
+
+STREAMS = []
+
+
+@torch.library.custom_op("stridewise_tests::note_stream", mutates_args=())
+def note_stream(x: torch.Tensor, fails: bool) -> torch.Tensor:
+    STREAMS.append(torch.cuda.current_stream())
+    if fails:
+        raise ValueError("on purpose")
+    return x.clone()
+
+
+note_stream.register_fake(lambda x, fails: torch.empty_like(x))
+
+
+def attention_layers(length):
+    mask = create_block_mask(lambda b, h, row, column: row >= column, None, None, length, length, device=DEVICE)
+    slopes = randn(2)
+
+    def layers(x):
+        for _ in range(2):
+            x = flex_attention(x * 2, x, x, lambda score, b, h, row, column: score + slopes[h], mask).sin()
+        return x
+
+    return layers
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_goes_to_inductor_once_for_equal_layers(monkeypatch):
+    layers, x, graphs, compile = attention_layers(128), randn(1, 2, 128, 16), [], torch.compile
+    wanted, run = layers(x), compiled(layers, fullgraph=True)
+    monkeypatch.setattr(attention, "_compiled", {})
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=lambda gm, _: graphs.append(gm) or gm))
+    assert_close(run(x), wanted)
+    assert ["flex_attention" in graph.code for graph in graphs] == [True]
+
+
+@pytest.mark.skipif(not REAL_GPU, reason="the simulator lacks the instructions of Inductor's products")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_stores_no_scores():
+    layers, x = attention_layers(4096), randn(1, 2, 4096, 16, grad=True)
+    wanted, run = value_and_gradients(layers, [x]), compiled(layers)
+    value_and_gradients(run, [x])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert_close(value_and_gradients(run, [x]), wanted, rtol=1e-2, atol=1e-2)
+    assert torch.cuda.max_memory_allocated() - before < 4096**2 * 4
 
 
 def two_results(x):

@@ -16,6 +16,7 @@ from .preparation import prepare
 from .region import Region
 from .repairs import body_names, is_checkpoint, repair
 from .roles import verdict
+from .streams import keeping_the_stream, switches_streams
 
 
 def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -39,7 +40,11 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings
                 return chosen()(*args)
         return (as_traced if internals.is_traced() else chosen())(*args)
 
-    return run
+    def run_with_streams(*args: Any) -> Any:
+        with keeping_the_stream():
+            return run(*args)
+
+    return run_with_streams if switches_streams(module) else run
 
 
 def _fused(

@@ -16,7 +16,7 @@ from ..fusion.spellings import READS_ONLY_METADATA
 from .biases import take_bias_gradient
 from .draws import seeded
 from .memory import aliased_inputs, buffers
-from .nodes import concrete, elements, example, function_of, is_ordinary, name_of, retarget
+from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, retarget
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
 
 
@@ -46,6 +46,7 @@ def _leave_reshaped(graph: Graph) -> None:
             stale.update(id(example(x)) for x in node.all_input_nodes[:1])
         if node.op.startswith("call") and any(id(example(x)) in stale for x in (node, *node.all_input_nodes)):
             decide(node, Verdict(Role.ACTS, "it has a tensor whose shape is changed in place"))
+            stale.update(id(example(x)) for x in node.all_input_nodes if is_pick(node))  # and so has its tuple
 
 
 def _fix_metadata(node: Node) -> None:

@@ -12,16 +12,22 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import torch_internals as internals
 from ..fusion.under_dynamo import OWN_DRAW
+from .attention import flex_attention
 from .draws import OWN_DRAWS
 from .memory import buffers
 from .nodes import example, function_of, name_of, needs_gradient
+from .streams import restore_streams, stream_of
 from .user_functions import apply_function, restore_grad_modes
 
 
-def repair(module: GraphModule) -> None:
-    for child in module.children():
-        if isinstance(child, GraphModule):
-            repair(child)
+def repair(module: GraphModule, stream: int | None = None) -> None:
+    """`stream` is that of the node that calls this graph."""
+    for attribute in {x.target: x for x in module.graph.find_nodes(op="get_attr")}.values():
+        if isinstance(body := getattr(module, attribute.target, None), GraphModule):  # type: ignore[arg-type]
+            callers = [x for x in attribute.users if name_of(x) != "flex_attention"]  # Inductor takes those as they are
+            if callers:
+                repair(body, stream_of(callers[0]))
+    restore_streams(module, stream)
     for node in module.graph.nodes:
         if node.meta.pop(OWN_DRAW, False):
             node.op, node.target = "call_function", OWN_DRAWS[function_of(node)]
@@ -29,6 +35,10 @@ def repair(module: GraphModule) -> None:
             node.target, node.args, node.kwargs = torch.div, node.args[:2], {"rounding_mode": node.args[2]}
         elif node.op == "call_function" and name_of(node) == "tag_activation_checkpoint":
             node.target, node.kwargs = _checkpoint, {**node.kwargs, "written": _written(_body(module, node.args[0]))}
+        elif node.op == "call_function" and name_of(node) == "invoke_subgraph":
+            node.target, node.args = _call, (node.args[0], *node.args[2:])
+        elif node.op == "call_function" and name_of(node) == "flex_attention":
+            node.target, node.kwargs = flex_attention, {"used": tuple(x.args[1] for x in node.users if x.users)}
         elif node.op == "call_function" and name_of(node) == "_enter_dual_level":  # the public ones let us know of it
             node.target = forward_ad.enter_dual_level
         elif node.op == "call_function" and name_of(node) == "_exit_dual_level":
@@ -45,7 +55,7 @@ def is_checkpoint(node: Node) -> bool:
 
 def body_names(node: Node) -> list[str]:
     """Of the modules that a repaired node calls as ordinary code."""
-    count = 1 if is_checkpoint(node) else 2 if node.target is apply_function else 0
+    count = 1 if node.target in (_checkpoint, _call) else 2 if node.target is apply_function else 0
     return [x.target for x in node.args[:count]]  # type: ignore[union-attr, misc]
 
 
@@ -62,6 +72,11 @@ def _written(body: GraphModule) -> tuple[int, ...]:
         for place, x in enumerate(arguments)
         if isinstance(example(x), torch.Tensor) and not needs_gradient(x) and memory[x].last_write >= 0
     )
+
+
+def _call(body: GraphModule, *args: Any) -> Any:
+    """A `nested_compile_region`."""
+    return body.forward(*args)
 
 
 def _checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...], **options: Any) -> Any:
