@@ -31,6 +31,8 @@ EXPRESSIONS = {
     "norms": lambda x: (x.norm(), F.normalize(x), F.layer_norm(x, (4,)), F.rms_norm(x, (4,)), F.group_norm(x, 2)),
     "distances": lambda x: tuple(f(x, x) for f in (F.mse_loss, F.huber_loss, F.binary_cross_entropy_with_logits)),
     "promoting": lambda x: (x.addcmul(x, x), x.addcdiv(x, x), x.xlogy(x), x.hypot(x)),
+    "beside one fp32 element": lambda x: (x.addcmul(x, s := x.sum()), x.addcdiv(x, s), x.atan2(s), s.arctan2(x), x * s),
+    "beside other elements": lambda x: (x.atan2(x.sum().double()), x.addcmul(x, torch.ones(())), x.atan2(x.argmax())),
     "narrowing": lambda x: F.prelu(x, x.sum().float()),
     "losses": lambda x: (F.cross_entropy(x, x), F.cross_entropy(x, x.argmax(1)), F.nll_loss(x, x.argmax(1))),
     "in place": lambda x: ((x + 1).exp_(), (x + 1).pow_(2), (x + 1).reciprocal_()),
@@ -72,6 +74,12 @@ def test_accelerates_replacements_widen_where_pytorchs_functions_do(x):
             assert ours(*arguments).dtype == wanted.dtype, (function, arguments)
             compared.add(function)
     assert compared == set(replaced)
+
+
+def test_binary_cross_entropy_is_refused_as_pytorchs_is(x):
+    for function in (F.binary_cross_entropy, sw.fuse(F.binary_cross_entropy)):
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            function(x, x)
 
 
 def test_the_drop_ins_widen_where_pytorchs_do(x):

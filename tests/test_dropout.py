@@ -103,10 +103,37 @@ def test_edges(backend, launches):
         dropout(x, 1.5)
 
 
-def test_uniform_halves_stay_below_one():
+def test_uniform_halves_are_rounded_as_pytorchs_are():
     with sw.backend("auto"):
         u = sw.fuse(torch.rand_like)(torch.empty(100000, dtype=torch.bfloat16, device=DEVICE))
-    assert u.min() == 0 and u.max() == 1 - 2**-8 and is_rate(u < 0.25, 0.25)
+    assert u.max() == 1 - 2**-8 and is_rate(u < 0.25, 0.25) and is_rate(u == 0, 2**-9)
+    assert is_rate((u > 0) & (u < 2**-8), 2**-8)
+
+
+@pytest.mark.parametrize("p", [5e-6, 0.999995])
+def test_rates_below_one_in_65536(p):
+    x = torch.ones(1 << 18)
+    with sw.backend("eager"):  # on the CPU, where millions of draws are quick. Every backend draws the same
+        dropped = torch.cat([dropout(x, p) == 0 for _ in range(24)])
+    assert is_rate(dropped, p)
+
+
+def test_a_seed_set_between_two_draws_counts(backend):
+    @sw.fuse
+    def twice(x, seed):
+        torch.manual_seed(1)
+        first = F.dropout(x)
+        torch.manual_seed(seed)
+        return first, F.dropout(x)
+
+    x = positive(200)
+    assert torch.equal(*twice(x, 1)) and not torch.equal(*twice(x, 2))
+
+
+def test_draws_have_pytorchs_strides(backend):
+    x = positive(4, 6).T / 2
+    for function in (F.dropout, torch.rand_like, torch.bernoulli, lambda x: F.rrelu(x, training=True), F.rrelu):
+        assert sw.fuse(function)(x).stride() == function(x).stride()
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from ..torch_internals import view_base
 from .call import Call, Operand, Spec
 from .dtypes import number_dtype
 from .graph import Number, Step
-from .primitives import PRIMITIVES
+from .primitives import CHECKS, PRIMITIVES
 from .reductions import REDUCTIONS
 from .shapes import Shape, broadcast_shape, row_shape
 from .windows import Walk, Window
@@ -162,6 +162,8 @@ def _result_steps(call: Call, read: Callable[[int, int], Operand], traced: bool)
             value = _over_rows(call, step.op, args)
         elif step.op == ("checked_class" if traced else "attach"):
             value = args[-1]
+        elif step.op in CHECKS and traced:
+            value = args[0]
         elif step.op == "pow_number" and not traced:
             value = torch.pow(args[0], args[1].item())
         else:

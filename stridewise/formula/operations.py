@@ -7,7 +7,7 @@ import torch
 
 from . import activations, conventions, numbers
 from .activations import primitive
-from .dtypes import DIMENSIONED, HALVES, NUMBER, Kind, compute_dtype, floating, promote
+from .dtypes import DIMENSIONED, HALVES, NUMBER, ZERO_DIM, Kind, compute_dtype, floating, promote
 from .graph import PREDICATES, Value
 
 
@@ -32,6 +32,7 @@ class Operation(NamedTuple):
     takes_floats: bool = True
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast runs it in fp32
+    autocasts_together: bool = False  # GPU autocast runs it in fp32 if any of its tensors is
     define: Callable[..., Value] | None = None  # (dtype, *values); by default the primitive of its name
     number_rules: tuple[numbers.Rule, ...] = ()  # for the operands after the first; by default `numbers.operand`
 
@@ -43,7 +44,8 @@ OPERATIONS = {
     "ge": Operation(define=lambda dtype, a, b: a >= b),
     **dict.fromkeys(("sub", "floor_divide", "trunc_divide", "remainder", "fmod"), Operation(takes_bool=False)),
     **dict.fromkeys(("neg", "abs", "relu"), Operation(takes_bool=False)),
-    **dict.fromkeys(("div", "atan2", "sqrt", "sin", "cos", "erf", "sigmoid", "tanh"), Operation(to_float=True)),
+    **dict.fromkeys(("div", "sqrt", "sin", "cos", "erf", "sigmoid", "tanh"), Operation(to_float=True)),
+    "atan2": Operation(to_float=True, autocasts_together=True),
     **dict.fromkeys(("rsqrt", "exp", "expm1", "log", "log1p"), Operation(to_float=True, autocasts=True)),
     "clamp": Operation(number_rules=(numbers.lower_bound, numbers.upper_bound)),
     "clamp_min": Operation(number_rules=(numbers.lower_bound,)),
@@ -63,13 +65,17 @@ OPERATIONS = {
     # PyTorch's `1 / x` goes through `reciprocal`, so autocast widens it, though not `torch.div(1, x)`.
     "reflected_div": Operation(to_float=True, autocasts=True, define=lambda dtype, b, a: primitive("div", dtype, a, b)),
     "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
-    "silu": Operation(to_float=True, define=lambda dtype, x: x * primitive("sigmoid", dtype, x)),
-    "gelu": Operation(to_float=True, define=lambda dtype, x: x * primitive("normal_cdf", dtype, x)),
-    "tanh_gelu": Operation(to_float=True, define=activations.tanh_gelu),
+    "silu": Operation(takes_integers=False, define=lambda dtype, x: x * primitive("sigmoid", dtype, x)),
+    "gelu": Operation(takes_integers=False, define=lambda dtype, x: x * primitive("normal_cdf", dtype, x)),
+    "tanh_gelu": Operation(takes_integers=False, define=activations.tanh_gelu),
     "softplus": Operation(
-        to_float=True, promoted=1, autocasts=True, define=activations.softplus, number_rules=(numbers.parameter,) * 2
+        takes_integers=False,
+        promoted=1,
+        autocasts=True,
+        define=activations.softplus,
+        number_rules=(numbers.parameter,) * 2,
     ),
-    "lerp": Operation(to_float=True, number_rules=(numbers.operand, numbers.parameter)),
+    "lerp": Operation(takes_integers=False, number_rules=(numbers.operand, numbers.parameter)),
 }
 
 
@@ -96,12 +102,14 @@ OPERATIONS |= {
     "addcmul": Operation(
         takes_bool=False,
         promoted=3,
+        autocasts_together=True,
         define=lambda dtype, a, b, c, value: a + value * b * c,
         number_rules=(numbers.operand, numbers.operand, numbers.parameter),
     ),
     "addcdiv": Operation(
         takes_integers=False,
         promoted=3,
+        autocasts_together=True,
         define=lambda dtype, a, b, c, value: a + primitive("div", dtype, value * b, c),
         number_rules=(numbers.operand, numbers.operand, numbers.parameter),
     ),
@@ -136,6 +144,8 @@ def result_dtype(name: str, kinds: Sequence[Kind], autocast: bool = False) -> to
         raise RuntimeError(
             f"heaviside is not yet implemented for tensors with different dtypes: {kinds[0][0]} and {kinds[1][0]}"
         )
+    if name == "lerp":
+        _check_lerp(*kinds)
     if name in ("add_scaled", "sub_scaled"):
         if kinds[2][0] == torch.bool and dtype != torch.bool:
             raise RuntimeError(f"Boolean alpha only supported for Boolean results, not for {dtype}")
@@ -146,6 +156,15 @@ def result_dtype(name: str, kinds: Sequence[Kind], autocast: bool = False) -> to
     if autocast and operation.autocasts:
         dtype = compute_dtype(dtype)
     return floating(dtype) if operation.to_float else dtype
+
+
+def _check_lerp(start: Kind, end: Kind, weight: Kind) -> None:
+    """Only a weight without dimensions is promoted."""
+    if not start[0].is_floating_point and weight[1] == NUMBER:
+        raise NotImplementedError(f"lerp is not implemented for {start[0]}")
+    for name, (dtype, priority), lowest_checked in (("end", end, ZERO_DIM), ("weight", weight, DIMENSIONED)):
+        if dtype != start[0] and priority >= lowest_checked:
+            raise RuntimeError(f"expected dtype {start[0]} for `{name}` but got dtype {dtype}")
 
 
 def operate(name: str, dtype: torch.dtype, *operands: TypedValue) -> Value:

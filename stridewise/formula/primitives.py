@@ -295,6 +295,24 @@ PRIMITIVES |= {
     "checked_class": Primitive(_checked_class, "{1}"),
 }
 
+
+def _check(message: str) -> Primitive:
+    def eager(x: Tensor, is_valid: Tensor) -> Tensor:
+        if not is_valid.all():
+            raise RuntimeError(message)
+        return x
+
+    return Primitive(eager, f"checked({{0}}, {{1}}, mask, {message!r})", lambda g, y, x, is_valid: (g, None))
+
+
+# Each is its first argument, and fails where the second is false. A kernel fails by a device-side assertion.
+CHECKS = {
+    "checked_input": _check("binary_cross_entropy: all elements of input should be between 0 and 1"),
+    "checked_target": _check("binary_cross_entropy: all elements of target should be between 0 and 1"),
+    "checked_chance": _check("bernoulli: all probabilities should be between 0 and 1"),
+}
+PRIMITIVES |= CHECKS
+
 # A result that is rounded to a half can use cheaper instructions and stay within 1 ULP.
 PRIMITIVES |= {
     "half_div": PRIMITIVES["div"]._replace(derivative=_division("rough_div")),

@@ -10,7 +10,11 @@ _LOW = 0xFFFFFFFF
 
 
 def random_bits(bits: int, seed: Tensor, index: Tensor) -> Tensor:
-    """16 or 32 for each index, as int64."""
+    """32 uniform bits for each index, as int64. So many of them, the highest 16 or all, are the index's own.
+
+    Two neighbours that share a word see its halves in opposite orders. So a comparison with a threshold has its exact
+    rate, and depends on the neighbour only once in 65,536 times.
+    """
     counter, lane = index.long() // (128 // bits), index.long() % (128 // bits)
     key, other_key = seed & _LOW, (seed >> 32) & _LOW
     a, b, c, d = counter & _LOW, counter >> 32, counter * 0, counter * 0
@@ -25,4 +29,4 @@ def random_bits(bits: int, seed: Tensor, index: Tensor) -> Tensor:
         key, other_key = key + 0x9E3779B9, other_key + 0xBB67AE85
     nth = lane * bits // 32
     word = torch.where(nth < 2, torch.where(nth == 0, a, b), torch.where(nth == 2, c, d))
-    return (word >> lane * bits % 32) & (2**bits - 1)
+    return word if bits == 32 else torch.where(lane % 2 == 0, (word << 16 | word >> 16) & _LOW, word)

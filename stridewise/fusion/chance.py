@@ -1,4 +1,4 @@
-"""Dropout and other draws. A recording takes one seed from torch's generator, and numbers its draws."""
+"""Dropout and other draws. Each torch call that draws takes one seed from torch's generator."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,12 @@ from torch.overrides import handle_torch_function
 
 from .. import torch_internals as internals
 from ..formula import numbers
+from ..formula.primitives import CHECKS
 from ..formula.random import random_bits
-from .elementwise import like
+from .elementwise import is_probability, like
 from .tensor_graph import Passed, Traced
 
-_BITS = {True: (16, 16), False: (32, 24)}  # drawn and kept
+_BITS = 24  # of a draw, as many as fp32 holds
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -24,46 +25,57 @@ def new_seed(device: torch.device) -> Tensor:
 
 
 def random_integers(input: Tensor, seed: Tensor, nth: int, is_coarse: bool) -> Tensor:
-    """Of 24 bits, or 16 if they are coarse, as int32 laid out like the input."""
-    drawn, kept = _BITS[is_coarse]
+    """As int32 laid out like the input. Coarse ones cost half as much, and take their lowest bits from a neighbour."""
     if internals.is_wrapper_subclass(input):  # which cannot meet an ordinary tensor
-        return (torch.rand_like(input, dtype=torch.float32) * 2**kept).int()
+        return (torch.rand_like(input, dtype=torch.float32) * 2**_BITS).int()
     index = torch.arange(input.numel(), device=input.device).view(input.shape)
-    return torch.zeros_like(input, dtype=torch.int32) + (random_bits(drawn, seed + nth, index) >> drawn - kept).int()
+    bits = random_bits(16 if is_coarse else 32, seed + nth, index)
+    return torch.zeros_like(input, dtype=torch.int32) + (bits >> 32 - _BITS).int()
 
 
 def add_random_integers(input: Traced, seed: Traced, nth: Passed, is_coarse: bool) -> Traced:
-    graph, (shape, _, _, device), (drawn, kept) = input.graph, input.meta, _BITS[is_coarse]
+    graph, (shape, _, _, device) = input.graph, input.meta
     key = graph.operand(seed, shape, numbers.operand, torch.int64).value + graph.input(nth.place, torch.int64)
-    bits = key.apply(f"random{drawn}", graph.index(math.prod(shape), device))
-    return Traced(
-        graph, like(input, torch.int32), (bits.apply("rshift", drawn - kept) if kept < drawn else bits).to(torch.int32)
-    )
+    bits = key.apply("random16" if is_coarse else "random32", graph.index(math.prod(shape), device))
+    return Traced(graph, like(input, torch.int32), bits.apply("rshift", 32 - _BITS).to(torch.int32))
 
 
 def scaled_where(input: Tensor, kept: Tensor, scale: float) -> Tensor:
     return input * kept * scale
 
 
+def checked(p: Tensor) -> Tensor:
+    """The same probabilities, if all lie between 0 and 1."""
+    return CHECKS["checked_chance"].eager(p.clone(), (p >= 0) & (p <= 1))
+
+
+def add_checked(p: Traced) -> Traced:
+    return Traced(p.graph, like(p, None), p.value.apply("checked_chance", is_probability(p)))
+
+
 Draw = Callable[[Tensor, bool], Tensor]  # `random_integers`, with the recording's seed
 
 
 def _uniform(draw: Draw, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """In [0, 1), with no more bits than the dtype holds, since rounding could give 1."""
+    """In [0, 1). As in PyTorch, a half is rounded from fp32, and is 0 where that gives 1."""
     if dtype == torch.float64:
-        return draw(like, False).double() * 2.0**-24 + draw(like, False).double() * 2.0**-48
-    bits = 1 - round(math.log2(torch.finfo(dtype).eps))
-    return (draw(like, False) >> 24 - bits).to(dtype) * 2.0**-bits
+        return draw(like, False).double() * 2.0**-_BITS + draw(like, False).double() * 4.0**-_BITS
+    uniform = draw(like, False).float() * 2.0**-_BITS
+    return uniform if dtype == torch.float32 else torch.where((half := uniform.to(dtype)) == 1, 0, half)
+
+
+def check_dropout(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
 
 
 def dropout(draw: Draw, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    check_dropout(p)
     if not training or p == 0:
         return input
     if not input.is_floating_point():
         raise RuntimeError(f"result type Float can't be cast to the desired output type {input.dtype}")
-    kept, scale = draw(input, True) >= round(p * 2**16), 1 / (1 - p) if p < 1 else 0.0
+    kept, scale = draw(input, True) >= round(p * 2**_BITS), 1 / (1 - p) if p < 1 else 0.0
     result = handle_torch_function(scaled_where, (input, kept), input, kept, scale)
     return input.copy_(result) if inplace else result  # type: ignore[no-any-return]
 
@@ -74,10 +86,19 @@ def rand_like(draw: Draw, input: Tensor, *, dtype: Any = None) -> Tensor:
     return _uniform(draw, input, dtype)
 
 
-def bernoulli(draw: Draw, input: Tensor, p: Any = None) -> Tensor:
-    if isinstance(p, (int, float)) and not 0 <= p <= 1:
+def events(draw: Draw, input: Tensor, p: Any) -> Tensor:
+    """Bools like the input, each true with the probability `p`, a number or a tensor."""
+    if isinstance(p, Tensor):
+        if not p.is_floating_point():
+            raise NotImplementedError(f"bernoulli is not implemented for probabilities of {p.dtype}")
+        p = handle_torch_function(checked, (p,), p)
+    elif not 0 <= p <= 1:
         raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={p}")
-    return (_uniform(draw, input, torch.float32) < (input if p is None else p)).to(input.dtype)
+    return _uniform(draw, input, torch.float32) < p  # type: ignore[no-any-return]
+
+
+def bernoulli(draw: Draw, input: Tensor, p: Any = None) -> Tensor:
+    return events(draw, input, input if p is None else p).to(input.dtype).contiguous()
 
 
 def rrelu(
@@ -85,6 +106,8 @@ def rrelu(
 ) -> Tensor:
     if lower > upper:
         raise RuntimeError("Lower bound should be less than or equal to the upper bound")
+    if not input.is_floating_point():
+        raise NotImplementedError(f"rrelu is not implemented for {input.dtype}")
     slope = lower + (upper - lower) * _uniform(draw, input, input.dtype) if training else (lower + upper) / 2
     result = torch.where(input > 0, input, input * slope)
-    return input.copy_(result) if inplace else result
+    return input.copy_(result) if inplace else result.contiguous()

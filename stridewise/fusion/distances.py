@@ -10,6 +10,7 @@ from ..formula.dtypes import promote
 from ..formula.graph import Value
 from ..formula.shapes import broadcasts_to, result_strides
 from .by_torch import require
+from .elementwise import cast, is_probability
 from .rows import Rows
 from .tensor_graph import Meta, Traced
 
@@ -61,7 +62,8 @@ def huber_loss(
     input: Traced, target: Traced, *, reduction: str = "mean", delta: float = 1.0, weight: Any = None
 ) -> Traced:
     require(weight is None)
-    return _loss(lambda n, x, y: _huber(x - y, n(delta), n(1), n(delta)), reduction, input, target)
+    losses = _loss(lambda n, x, y: _huber(x - y, n(delta), n(1), n(delta)), reduction, input, target)
+    return losses if losses.meta.dtype == input.meta.dtype else cast(losses, input.meta.dtype)
 
 
 def kl_div(input: Traced, target: Traced, *, reduction: str = "mean", log_target: bool = False) -> Traced:
@@ -78,8 +80,12 @@ def binary_cross_entropy(
     input: Traced, target: Traced, weight: Traced | None = None, *, reduction: str = "mean"
 ) -> Traced:
     def each(_: Any, x: Value, y: Value, scale: Value | None) -> Value:
-        return x.apply("binary_cross_entropy", y) * scale if scale else x.apply("binary_cross_entropy", y)
+        losses = x.apply("binary_cross_entropy", y)
+        losses = losses.apply("checked_input", is_probability(input)).apply("checked_target", is_probability(target))
+        return losses * scale if scale else losses
 
+    if input.meta.device.type == "cuda" and "cuda" in input.graph.autocast:
+        raise RuntimeError("binary_cross_entropy is unsafe to autocast: use binary_cross_entropy_with_logits")
     require(isinstance(target, Traced) and target.meta.dtype == input.meta.dtype)
     return _loss(each, reduction, input, target, weight)
 

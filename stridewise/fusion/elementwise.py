@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import torch_internals as internals
 from ..formula import numbers
 from ..formula.call import common_device
-from ..formula.dtypes import SUPPORTED, Kind, can_cast, kind_of, promote
-from ..formula.graph import PREDICATES, Step
+from ..formula.dtypes import HALVES, SUPPORTED, Kind, can_cast, kind_of, promote
+from ..formula.graph import PREDICATES, Step, Value
 from ..formula.operations import OPERATIONS, operate, result_dtype, select
 from ..formula.shapes import Shape, broadcast_shape, dense_strides, result_strides, strides_like
 from .refusal import Unknown
@@ -20,6 +20,8 @@ from .tensor_graph import Computed, Fixed, Meta, Passed, Traced, Written, same_e
 
 def emit(name: str, *operands: Any) -> Traced:
     """Apply an entry of `OPERATIONS`, or "where", to tensors and numbers."""
+    if name != "where" and OPERATIONS[name].autocasts_together:
+        operands = _widened_together(operands)
     metas: list[Meta | None] = []
     kinds = []
     for x in operands:
@@ -40,6 +42,14 @@ def emit(name: str, *operands: Any) -> Traced:
     return Traced(graph, Meta(shape, strides, torch.bool if name in PREDICATES else dtype, device), result)
 
 
+def _widened_together(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Under GPU autocast one fp32 tensor makes the halves fp32, even if it has no dimensions."""
+    on_gpu = [x for x in operands if type(x) is Traced and x.meta.device.type == "cuda"]
+    if not any(x.meta.dtype == torch.float32 and "cuda" in x.graph.autocast for x in on_gpu):
+        return operands
+    return tuple(cast(x, torch.float32) if x in on_gpu and x.meta.dtype in HALVES else x for x in operands)
+
+
 def _layout(*metas: Meta | None) -> tuple[Shape, Shape, torch.device]:
     """Of a result. None stands for a number."""
     device, layouts = common_device(metas), [meta[:2] if meta else ((), ()) for meta in metas]
@@ -53,6 +63,11 @@ def _typing(name: str, autocast: bool, *kinds: Kind) -> tuple[torch.dtype, list[
         return promote(kinds[1:]), [numbers.operand, numbers.branch, numbers.branch]
     rules = [numbers.operand, *OPERATIONS[name].number_rules]
     return result_dtype(name, kinds, autocast), (rules + [numbers.operand] * len(kinds))[: len(kinds)]
+
+
+def is_probability(x: Traced) -> Value:
+    """As a comparison of tensors, so that a half is rounded as in PyTorch and raises no false alarm."""
+    return emit("and", emit("ge", x, 0), emit("le", x, 1)).value
 
 
 def like(input: Traced, dtype: torch.dtype | None, memory_format: torch.memory_format | None = None) -> Meta:

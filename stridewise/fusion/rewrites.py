@@ -31,6 +31,7 @@ def _assign(draw: Draw, target: Tensor, index: Any, value: Any) -> Any:
 
 def _at_rest(draw: Draw, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """The other kinds of dropout, where they do nothing."""
+    chance.check_dropout(p)
     return NotImplemented if training and p else input
 
 
@@ -56,6 +57,6 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((functional.rrelu, torch.rrelu), chance.rrelu),
     torch.rand_like: _without_defaults(chance.rand_like),
     **dict.fromkeys((torch.bernoulli, Tensor.bernoulli), _without_defaults(chance.bernoulli)),
-    Tensor.bernoulli_: _without_defaults(lambda draw, input, p=0.5: input.copy_(chance.bernoulli(draw, input, p))),
+    Tensor.bernoulli_: _without_defaults(lambda draw, input, p=0.5: input.copy_(chance.events(draw, input, p))),
 }
 REWRITES = DRAWS | {Tensor.__setitem__: _assign}

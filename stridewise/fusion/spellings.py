@@ -33,6 +33,7 @@ class Spelling(NamedTuple):
 # PyTorch's functions are added as they are met.
 KNOWN: dict[Callable[..., Any], Spelling] = {
     chance.random_integers: Spelling(chance.add_random_integers, True),
+    chance.checked: Spelling(chance.add_checked, True),
     chance.scaled_where: Spelling(partial(emit, "scaled_where"), True),
 }
 # Another library's `relu` is not PyTorch's.
@@ -153,6 +154,8 @@ def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
     bounds = [Fixed(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
     if isinstance(min_val, (int, float)) and isinstance(max_val, (int, float)) and min_val > max_val:
         raise ValueError("min_val cannot be greater than max_val")
+    if input.meta.dtype == torch.uint8 and any(isinstance(x, Fixed) and int(x.number) < 0 for x in bounds):
+        raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
     return emit("hardtanh", input, *bounds)
 
 
@@ -168,6 +171,12 @@ def _nan_to_num(input: Traced, nan: Any = None, posinf: Any = None, neginf: Any 
         (nan, posinf, neginf), (0.0, torch.finfo(input.meta.dtype).max, torch.finfo(input.meta.dtype).min), strict=True
     )
     return emit("nan_to_num", input, *(default if x is None else x for x, default in defaults))
+
+
+def _positive(input: Traced) -> Traced:
+    if input.meta.dtype == torch.bool:
+        raise RuntimeError("The `+` operator, on a bool tensor is not supported.")
+    return input
 
 
 def _invert(input: Traced) -> Traced:
@@ -247,7 +256,7 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "where": partial(_direct, "where"),
     "where_method": lambda input, condition, other: emit("where", condition, input, other),
-    "positive": lambda input: input,
+    "positive": _positive,
     "zeros_like": partial(_full_like, fill_value=0),
     "empty_like": partial(_full_like, fill_value=0),
     "ones_like": partial(_full_like, fill_value=1),

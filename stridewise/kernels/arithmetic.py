@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from .language import convert, device_function, libdevice
+from .language import convert, device_assert, device_function, libdevice
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LN2_HIGH = tl.constexpr(22713 / 2**15)  # short enough that its product with an exponent is exact
@@ -17,6 +17,13 @@ def is_nonzero(x: tl.tensor) -> tl.tensor:
 @device_function
 def after_loads(x: tl.tensor) -> tl.tensor:
     tl.debug_barrier()
+    return x
+
+
+@device_function
+def checked(x: tl.tensor, is_valid: tl.tensor, mask: tl.tensor, MESSAGE: tl.constexpr) -> tl.tensor:
+    """Outside the mask a tile holds arbitrary values, and a false alarm would end the process."""
+    device_assert((is_valid != 0) | (mask == 0), MESSAGE)
     return x
 
 
@@ -245,4 +252,4 @@ def random_bits(seed: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.ten
     a, b, c, d = tl.philox(seed, low, high, low * 0, low * 0)
     nth = lane >> 1 if BITS == 16 else lane
     word = tl.where(nth < 2, tl.where(nth == 0, a, b), tl.where(nth == 2, c, d))
-    return (tl.where(lane & 1 == 0, word & 0xFFFF, word >> 16) if BITS == 16 else word).to(tl.int64)
+    return (tl.where(lane & 1 == 0, word << 16 | word >> 16, word) if BITS == 16 else word).to(tl.int64)

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
+from ..formula.primitives import CHECKS
 from .arguments import Reduction, RowPass, RowTerm, Runtime
 from .language import INTERPRETED
 from .map_kernel import map_kernel
@@ -67,10 +68,10 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
     return _compile(*variant(launch, _takes_ptx(target)), target, 0)
 
 
-def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], int]:
+def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], int, bool]:
     """All that is compiled into a launch's kernel. Launches that agree on it share one."""
     kernel, arguments = _arguments(launch, ptx)
-    return kernel, _mapped(arguments, _without_value), launch.tiling.warps
+    return kernel, _mapped(arguments, _without_value), launch.tiling.warps, _asserts(launch)
 
 
 def starter(launch: Launch, device: torch.device) -> Starter:
@@ -83,7 +84,9 @@ def starter(launch: Launch, device: torch.device) -> Starter:
     with _LOADING, torch.cuda.device(index) if device.type == "cuda" else contextlib.nullcontext():
         target = active.get_current_target()
         kernel, arguments = _arguments(launch, _takes_ptx(target))
-        compiled = _compile(kernel, _mapped(arguments, _without_value), launch.tiling.warps, target, index)
+        compiled = _compile(
+            kernel, _mapped(arguments, _without_value), launch.tiling.warps, _asserts(launch), target, index
+        )
         observable = compiled[(programs, 1, 1)]
     fixed = _values(arguments[2:])
     run, function, metadata, knobs = compiled.run, compiled.function, compiled.packed_metadata, triton.knobs.runtime
@@ -98,6 +101,10 @@ def starter(launch: Launch, device: torch.device) -> Starter:
             run(programs, 1, 1, current_stream(index), function, metadata, None, None, None, pointers, scalars, *fixed)
 
     return start
+
+
+def _asserts(launch: Launch) -> bool:
+    return any(step.op in CHECKS for step in launch.formula.steps)
 
 
 def _takes_ptx(target: GPUTarget) -> bool:
@@ -196,7 +203,9 @@ def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
 
 
 @functools.cache
-def _compile(kernel: Any, arguments: tuple[Any, ...], warps: int, target: GPUTarget, device_index: int) -> Any:
+def _compile(
+    kernel: Any, arguments: tuple[Any, ...], warps: int, asserts: bool, target: GPUTarget, device_index: int
+) -> Any:
     """Each device loads its own copy. None is ever dropped, since a CUDA graph may still launch it."""
     leaves = dict(_leaves(arguments))
     constants = {path: leaf for path, leaf in leaves.items() if not isinstance(leaf, Runtime)}
@@ -209,6 +218,8 @@ def _compile(kernel: Any, arguments: tuple[Any, ...], warps: int, target: GPUTar
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, assumptions)
     # No contraction and no flushing, so that each step rounds as it does on the CPU.
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
+    if asserts:  # which Triton compiles only in debug mode, along with checks of its own for overflow
+        options |= {"debug": True, "sanitize_overflow": False}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
     return triton.compile(source, target=target, options=options)

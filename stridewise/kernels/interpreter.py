@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter patches triton.language while it runs
@@ -21,6 +22,15 @@ def device_function(function: Any) -> Any:
 def loop_bound(count: Any) -> Any:
     """Triton 3.6's interpreter cannot make an index of a scalar under NumPy 2.4."""
     return count.handle.data.item()
+
+
+class _FailedAssertion(RuntimeError):
+    pass
+
+
+def device_assert(condition: Any, message: str) -> None:
+    if not condition.handle.data.all():
+        raise _FailedAssertion(message)
 
 
 def _wrap(array: np.ndarray, dtype: Any, shape: Any = ()) -> Any:
@@ -87,5 +97,9 @@ def interpret(kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
         interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
         try:
             kernel[(programs,)](*arguments)
+        except InterpreterError as error:
+            if isinstance(error.__cause__, _FailedAssertion):
+                raise RuntimeError(*error.__cause__.args) from None
+            raise
         finally:
             interpreter_builder.options = options

@@ -3,16 +3,25 @@
 import triton
 import triton.language as tl
 
-__all__ = ["INTERPRETED", "convert", "device_function", "extremum", "libdevice", "loop_bound", "sum_and_bits"]
+__all__ = [
+    "INTERPRETED",
+    "convert",
+    "device_assert",
+    "device_function",
+    "extremum",
+    "libdevice",
+    "loop_bound",
+    "sum_and_bits",
+]
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 if INTERPRETED:
-    from .interpreter import convert, device_function, extremum, libdevice, loop_bound, sum_and_bits
+    from .interpreter import convert, device_assert, device_function, extremum, libdevice, loop_bound, sum_and_bits
 else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 
-    device_function = triton.jit
+    device_assert, device_function = tl.device_assert, triton.jit
 
     @triton.jit
     def loop_bound(count: tl.tensor) -> tl.tensor:

@@ -58,7 +58,8 @@ def map_kernel(
     if WALKS:
         span = (first_tile, own_tiles, columns.size if len(reduction.sides) == 2 else 1)
         statistics = walked_statistics(program, layouts, fixed, scalars, rows, span, edges, reduction, STAGES)
-        store_statistics(program, layouts, None, reduction.formula(fixed, scalars, statistics))
+        results = reduction.formula(fixed, scalars, statistics, program.column_mask[None, :])
+        store_statistics(program, layouts, None, results)
 
     if OUTPUTS > 0 or not WALKS:
         known = Known(program, fixed, scalars, statistics)
@@ -106,9 +107,9 @@ def _map_tiles(
         masks += (tiles[t].mask,)
     if reduction.length > 0 and not reduction.walks:
         statistics = held_statistics(values, masks, length, scalars, reduction)
-        store_statistics(program, layouts, tiles[0], reduction.formula(values[0], scalars, statistics))
+        store_statistics(program, layouts, tiles[0], reduction.formula(values[0], scalars, statistics, tiles[0].mask))
     for t in tl.static_range(len(tiles)):
-        results = FORMULA(values[t], scalars, statistics)
+        results = FORMULA(values[t], scalars, statistics, masks[t])
         totals = _store_or_add(program, layouts, tiles[t], results, totals, len(fixed))
     return totals
 

@@ -93,7 +93,7 @@ def _load_and_reduce(
 @device_function
 def _pick(known: Known, layouts: tl.tuple, rows: TileAxis, row_pass: RowPass, sides: tl.tuple) -> tl.tuple:
     program, fixed, scalars, statistics = known
-    position = row_pass.position(fixed, scalars, statistics)[0]
+    position = row_pass.position(fixed, scalars, statistics, program.column_mask[None, :])[0]
     mask = program.column_mask[None, :] & (position >= 0) & (position < rows.size)
     values = load_at(program, layouts, fixed, position.to(rows.size.dtype) - program.head, mask)
     return _reduce_tiles((values,), (mask,), 1, scalars, statistics, row_pass, sides)
@@ -130,7 +130,7 @@ def _reduce_tiles(
     SIDE: tl.constexpr = sides[0] if len(sides) == 1 else None
     terms: tl.tuple = ()
     for nth in tl.static_range(len(masks)):
-        terms += (row_pass.formula(values[nth], scalars, statistics),)
+        terms += (row_pass.formula(values[nth], scalars, statistics, masks[nth]),)
     totals = ()
     for t in tl.static_range(row_pass.length):
         own: tl.tuple = ()

@@ -34,6 +34,7 @@ def rolled(
     values: tl.tuple,
     scalars: tl.tuple,
     statistics: tl.tuple,
+    mask: tl.tensor,
     results: tl.tuple,
     COPIES: tl.constexpr,
     THREADS: tl.constexpr,
@@ -41,22 +42,24 @@ def rolled(
     ALONG_ROWS: tl.constexpr,
 ) -> tl.tuple:
     """The formula's results. `results` has a scalar of each one's type."""
-    tile = tl.zeros((1, 1), tl.int32)
+    tile = tl.zeros(mask.shape, tl.int32)
     for v in tl.static_range(len(values)):
         if len(values[v].shape) == 2:
             tile = tl.broadcast(tile, values[v])[0]
     TRIPS: tl.constexpr = tile.numel // (THREADS * COPIES)
     if TRIPS < 2:
-        results = FORMULA(values, scalars, statistics)
+        results = FORMULA(values, scalars, statistics, mask)
     else:
         OWN_LANES: tl.constexpr = LANES if LANES < TRIPS * COPIES else TRIPS * COPIES
         values = _dealt(values, tile, TRIPS, THREADS, OWN_LANES, ALONG_ROWS)
         statistics = _dealt(statistics, tile, TRIPS, THREADS, OWN_LANES, ALONG_ROWS)
+        masks = _dealt((mask.to(tl.int32),), tile, TRIPS, THREADS, OWN_LANES, ALONG_ROWS)
         found = ()
         for r in tl.static_range(len(results)):
             found += (tl.zeros((THREADS * COPIES, TRIPS), results[r].dtype),)
         for trip in tl.range(TRIPS):
-            found = _placed(FORMULA(_picked(values, trip), scalars, _picked(statistics, trip)), found, trip)
+            own = FORMULA(_picked(values, trip), scalars, _picked(statistics, trip), _column(masks[0], trip))
+            found = _placed(own, found, trip)
         results = _collected(found, tile, THREADS, OWN_LANES, ALONG_ROWS)
     return results
 

@@ -16,6 +16,8 @@ from . import arithmetic
 from .language import device_function
 from .rolling import Threads, affordable_copies, rolled
 
+_SIGNATURE = "def formula(values, scalars, statistics, mask):"
+
 
 def _type(dtype: torch.dtype) -> str:
     return f"tl.{str(dtype).removeprefix('torch.')}"
@@ -50,10 +52,10 @@ def formula_source(
 ) -> str:
     """The function of some steps, given the loaded values, the scalars and the reductions that are its `statistics`.
 
-    `ptx` allows NVIDIA's approximate instructions.
+    Its last argument masks the elements that exist. `ptx` allows NVIDIA's approximate instructions.
     """
     loaded = [key for key in formula.inputs if key[0] not in scalars]
-    lines = ["def formula(values, scalars, statistics):"]
+    lines = [_SIGNATURE]
     for index in _needed(formula, results, statistics):
         step = formula.steps[index]
         args = [f"v{arg}" for arg in step.args]
@@ -97,8 +99,8 @@ def formula_function(
         return function
     zeros = "".join(_converted("tl.full([], 0, tl.int32)", formula.steps[step].dtype) + ", " for step in results)
     constants = ", ".join(map(str, (copies, *threads)))
-    call = f"rolled({function.__name__}, values, scalars, statistics, ({zeros}), {constants})"
-    return _function(f"def formula(values, scalars, statistics):\n    return {call}\n", function)
+    call = f"rolled({function.__name__}, values, scalars, statistics, mask, ({zeros}), {constants})"
+    return _function(f"{_SIGNATURE}\n    return {call}\n", function)
 
 
 @functools.cache
