@@ -89,6 +89,7 @@ def test_a_warm_cache_skips_no_check(backend):
         sw.add_(randn(8, grad=True), x[4:])
 
 
+@pytest.mark.sparse
 def test_the_triton_backend_refuses_what_auto_leaves_to_pytorch():
     dense = tensor([[1.0, 0.0]])
     for x in (dense.to(torch.complex64), dense.to_sparse()):

@@ -39,6 +39,11 @@ def test_layer_norm_does_not_cancel(backend):
     assert_close(y, tensor([-1.224745, 0, 1.224745]))
 
 
+def test_rms_norm_keeps_channels_last(backend):
+    x = randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    assert sw.rms_norm(x, (5,)).stride() == F.rms_norm(x, (5,)).stride() == x.stride()
+
+
 def test_a_zero_weight_keeps_its_gradient(backend):
     x, weight = tensor([3.0, 4], grad=True), tensor([0.0, 2], grad=True)
     sw.rms_norm(x, [2], weight, eps=0).sum().backward()
@@ -88,6 +93,8 @@ def test_a_class_out_of_range(function, classes):
     assert function(x, target, reduction="none").isnan().tolist() == [False, True, True, True, False]
     with sw.backend("eager"), pytest.raises(IndexError, match=f"Target {classes} is out of bounds"):
         function(x, target)
+    (gradient,) = torch.autograd.grad(function(x.requires_grad_(), target, reduction="sum"), x)
+    assert gradient.isnan().sum(1).tolist() == [0, classes, classes, classes, 0]
 
 
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "ignore_index": 7, "reduction": "sum"}])

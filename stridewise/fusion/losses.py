@@ -19,8 +19,11 @@ def nll_loss(
 ) -> Traced:
     rows, dtype = _classes(input, target, weight), input.meta.dtype
     position, counts, share = _targets(rows, input, target, weight, ignore_index)
-    losses = counts.where(-rows.pick(input.value.widen(), position) * share, 0)
-    return _reduced(rows, losses, share, dtype, reduction)
+    x = input.value.widen()
+    # A row without a class passes the NaN of its weight to the gradient of every element.
+    reached = rows.index().equals(position) | (counts & (position < 0))
+    picked = rows.pick(x, position).apply("attach", rows.reduce("sum", reached.where(x, 0)))
+    return _reduced(rows, counts.where(-picked * share, 0), share, dtype, reduction)
 
 
 def cross_entropy(

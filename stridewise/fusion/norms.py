@@ -12,14 +12,14 @@ from .by_torch import require
 from .elementwise import like
 from .reductions import moments
 from .rows import Rows
-from .tensor_graph import Meta, Traced
+from .tensor_graph import Traced
 from .views import shared_format
 
 
 def rms_norm(input: Traced, normalized_shape: Any, weight: Traced | None = None, eps: float | None = None) -> Traced:
     rows, x = _trailing_rows(input, normalized_shape, weight), input.value.widen()
     scaled = x * reciprocal_root(rows, rows.mean(x * x), torch.finfo(x.dtype).eps if eps is None else eps)
-    return rows.elements(_affine(rows, scaled, weight, None), _keeping_channels_last(input))
+    return rows.elements(_affine(rows, scaled, weight, None), like(input, None, shared_format([input.meta])))
 
 
 def layer_norm(
@@ -51,14 +51,8 @@ def group_norm(
     channels = (num_groups, shape[1] // num_groups)
     rows = Rows(input.graph, (shape[0], *channels, math.prod(shape[2:])), device, (2, 3))
     result = _affine(rows, _standardized(rows, input, eps), weight, bias, (*channels, 1))
-    return rows.elements(result, _keeping_channels_last(input))
-
-
-def _keeping_channels_last(input: Traced) -> Meta:
-    """As PyTorch does, on the CPU alone."""
-    return like(
-        input, None, shared_format([input.meta]) if input.meta.device.type == "cpu" else torch.contiguous_format
-    )
+    layout = shared_format([input.meta]) if device.type == "cpu" else torch.contiguous_format  # as in PyTorch
+    return rows.elements(result, like(input, None, layout))
 
 
 def _trailing_rows(input: Traced, normalized_shape: Any, *parameters: Traced | None) -> Rows:
