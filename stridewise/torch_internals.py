@@ -38,6 +38,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # False inside a custom `Function`'s forward, where `no_grad` leaves it alone.
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 autograd_nodes_made = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]  # by this thread
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]  # `retain_graph`
 RecomputationDone = _StopRecomputationError  # no error, but how a checkpoint stops once it has all that was saved
 # As they appear in Dynamo's graphs.
 _VIEW_ATTRIBUTES = {"T": "numpy_T", "mT": "mT", "H": "matrix_H", "mH": "mH"}

@@ -93,8 +93,8 @@ def test_queries_and_fewer_keys_share_a_launch_that_reads_the_angles_once(launch
     q, k = (randn(2, 5, count, 32).transpose(1, 2).requires_grad_() for count in heads)
     cos, sin = randn(1, 5, width), randn(1, 5, width)
     check_against_float64(sw.fuse(both), both, (q, k, cos, sin))
-    assert len(launches) == 2 * calls
-    assert sum(launch.bytes for launch in launches) <= 4 * (q.nbytes + k.nbytes + calls * cos.nbytes)
+    assert len(launches) == calls + 2  # each has a backward of its own
+    assert sum(launch.bytes for launch in launches) <= 4 * (q.nbytes + k.nbytes) + 2 * (calls + 2) * cos.nbytes
     check_against_float64(sw.fuse(both), both, (q, k, cos.requires_grad_(), sin.requires_grad_()))
     assert torch.autograd.grad(sw.fuse(both)(q, k, cos, sin)[1].sum(), q, allow_unused=True) == (None,)
 

@@ -3,7 +3,7 @@
 Every wrapper and backend saves the same tensors in the same order: checkpointing matches them by position.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..torch_internals import any_requires_grad
 from .batching import batched
 from .derivatives import Derivative, gradients, saving, tangents
 from .execution import Onlooker, Runner, known_runner, pretending, runner_for, signature
+from .kept import unpack_and_keep
+from .parts import Part, parts_of
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,37 @@ def apply(call: Call, operands: Sequence[Operand], backend: str | Onlooker) -> S
         if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
             return evaluate(call, operands, traced=True)
         if internals.is_transformed():
-            return _Transformable.apply(*_detaching(call, operands), _Job(call, backend))  # type: ignore[no-any-return]
+            return _Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend))  # type: ignore[no-any-return]
         runner = runner_for(call, operands, backend)
     return run_differentiably(runner, operands)
 
 
 def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
     if is_grad_enabled() and any_requires_grad(*operands):
-        if runner.call.detached:
-            operands = _detaching(runner.call, operands)
+        call = runner.call
+        if call.branches and call.has_unlike_branches and (parts := parts_of(call, operands)):
+            return _apply_in_parts(runner, operands, parts)
+        if call.detached:
+            operands = _detaching(call.detached, operands)
         return _apply_plain(*operands, runner)  # type: ignore[no-any-return]
     return runner.run(operands)
 
 
-def _detaching(call: Call, operands: Sequence[Operand]) -> tuple[Operand, ...]:
+def _apply_in_parts(runner: Runner, operands: tuple[Operand, ...], parts: Sequence[Part]) -> Sequence[Tensor]:
+    """The first node launches the call. The others are given aliases of its outputs."""
+    first, *others = parts
+    outputs = list(_apply_plain(*_detaching(first.detached, operands), runner._replace(call=first.call)))
+    for part in others:
+        aliasing = Runner(part.call, runner.backend, lambda _: tuple([y.detach() for y in outputs]))
+        aliases = _apply_plain(*_detaching(part.detached, operands), aliasing)
+        for output in part.outputs:
+            outputs[output] = aliases[output]
+    return tuple(outputs)
+
+
+def _detaching(places: Container[int], operands: Sequence[Operand]) -> tuple[Operand, ...]:
     """Even an input that gets no gradient would have its own graph run, and freed, by our backward."""
-    return tuple(
-        [x.detach() if place in call.detached and isinstance(x, Tensor) else x for place, x in enumerate(operands)]
-    )
+    return tuple([x.detach() if place in places and isinstance(x, Tensor) else x for place, x in enumerate(operands)])
 
 
 def write_differentiably(
@@ -86,14 +101,14 @@ def _conforming(call: Call, operands: Sequence[Operand]) -> list[Operand]:
 def _save(ctx: Any, call: Call, backend: str, pool: tuple[Any, ...]) -> tuple[int, ...]:
     """Keep what the backward reads of the inputs and outputs. Returns the outputs that are constant."""
     saved, constant = saving(call, ctx.needs_input_grad[:-1])
-    numbers = {}
-    tensors = []
+    numbers, places, tensors = {}, [], []
     for place in saved:
         if isinstance(pool[place], Tensor):
+            places.append(place)
             tensors.append(pool[place])
         else:
             numbers[place] = pool[place]
-    ctx.state = call, backend, saved, numbers
+    ctx.state = call, backend, places, numbers
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
     return constant
@@ -102,13 +117,17 @@ def _save(ctx: Any, call: Call, backend: str, pool: tuple[Any, ...]) -> tuple[in
 def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_backward)(ctx, *seeds)  # type: ignore[no-any-return]
-    call, backend, saved, numbers = ctx.state
+    call, backend, places, numbers = ctx.state
+    seeded = tuple([seed is not None for seed in seeds])
     pool: list[Any] = [None] * (len(call.inputs) + len(call.outputs))
-    tensors = iter(ctx.saved_tensors)
-    for place in saved:
-        pool[place] = numbers[place] if place in numbers else next(tensors)
-    derivative = gradients(call, ctx.needs_input_grad[:-1], tuple([seed is not None for seed in seeds]))
-    return *_evaluate(derivative, [*pool, *seeds], backend), None
+    for place, number in numbers.items():
+        pool[place] = number
+    if places:  # a node that saved no tensor may run any number of times, as PyTorch's do
+        is_partial = call.branches and (hasattr(ctx, "kept") or not all(seeded[y] for y in call.branches))
+        tensors = unpack_and_keep(ctx, call, places, seeded) if is_partial else ctx.saved_tensors
+        for place, x in zip(places, tensors, strict=True):
+            pool[place] = x
+    return *_evaluate(gradients(call, ctx.needs_input_grad[:-1], seeded), [*pool, *seeds], backend), None
 
 
 def _evaluate(derivative: Derivative, pool: list[Any], backend: str) -> list[Tensor | None]:

@@ -71,6 +71,7 @@ class Call:
     hidden: int = 0  # how many of the last outputs are there only for that
     # If some outputs are equal and share memory: for each, the first of those. Each gets a gradient of its own.
     originals: tuple[int, ...] = ()
+    branches: tuple[int, ...] = ()  # if there are several: the outputs that may each get a backward of their own
 
     @cached_property
     def stored(self) -> "Call":
@@ -87,6 +88,12 @@ class Call:
         """The floating inputs to which no output passes a gradient."""
         floating = frozenset(place for place, spec in enumerate(self.inputs) if spec.dtype.is_floating_point)
         return floating.difference(*self.formula.histories())
+
+    @cached_property
+    def has_unlike_branches(self) -> bool:
+        """Whether they pass their gradients to different inputs."""
+        histories = self.formula.histories()
+        return len({histories[output] for output in self.branches}) > 1
 
     @property
     def statistics_shape(self) -> Shape:

@@ -87,7 +87,9 @@ def call_of(
     formula = graph.finish([[values[y.step, walk].to(y.meta.dtype) for walk in walks] for y, walks in written])
     results = tuple(_output(y, walks, pieces.shape) for y, walks in written)
     dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
-    call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices))
+    branches = tuple(nth for nth, y in enumerate(outputs) if splits.graph.history(y.step))
+    branches = branches if len(branches) > 1 else ()
+    call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices), branches=branches)
     if dims:
         are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
         call = saving_cheapest(call, are_tensors, may_be_saved)
