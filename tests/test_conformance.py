@@ -53,6 +53,8 @@ def check_sample(op, sample):
         native = op(*args, **sample.kwargs)
         # Halves are compared with PyTorch's fp32 result, rounded once.
         exact_args = [on_cpu(x, widen=native.dtype in HALVES and "dtype" not in sample.kwargs) for x in args]
+        if op.name in ("remainder", "fmod") and native.dtype in HALVES:  # which round their operands first
+            exact_args = [x if torch.is_tensor(x) else torch.tensor(x).to(native.dtype).item() for x in exact_args]
         if op.name == "remainder" and not torch.is_tensor(args[0]):  # PyTorch has no gradient for this spelling
             exact_args[0] = torch.tensor(args[0], dtype=torch.result_type(*exact_args))
         exact = op(*exact_args, **sample.kwargs)

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -13,7 +14,7 @@ import stridewise as sw
 from stridewise.formula import conventions
 from stridewise.formula.operations import OPERATIONS
 
-from .helpers import DEVICE, INF, NAN, run_python, tensor, with_gaps
+from .helpers import DEVICE, INF, NAN, SIMULATED_GPU, assert_equal, run_python, tensor, with_gaps
 
 POINTS = [0.0, -0.0, 0.5, 1.0, -1.0, 2.0, -2.5, 20.0, INF, -INF, NAN]
 UNARY = "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf sigmoid tanh relu"
@@ -36,6 +37,7 @@ FUNCTIONS = {
     "hardswish": (lambda x: F.hardswish(x.where(x == x, 1)), 1),
     "log_sigmoid": (F.logsigmoid, 1),
     "threshold": (lambda x: F.threshold(x, 0.5, 3.0), 1),
+    "gpu_threshold": (lambda x: F.threshold(x, -1, 0.5), 1),
     "round_to": (lambda x: x.round(decimals=-1) + x.round(decimals=1), 1),
     "bounded_logit": (lambda x: x.logit(0.25), 1),
     "addcmul": (partial(torch.addcmul, value=-3), 3),
@@ -138,7 +140,55 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(conventio
     assert str(conventions.installed()) in run_python("-c", code)
 
 
-def test_a_halfs_bound_stays_in_fp32(backend):
-    x = tensor([0.0, 0.1], torch.float16, grad=True)  # the second is 0.09998
-    assert sw.fuse(lambda x: x.clamp(min=1e-12).log())(x)[0].item() == -27.625
-    assert torch.autograd.grad(sw.fuse(lambda x: x.clamp(max=0.1))(x).sum(), x)[0].tolist() == [1, 1]
+def test_a_halfs_bound_is_rounded_only_where_its_result_is(backend):
+    x = tensor([0.0], torch.float16)
+    assert sw.fuse(lambda x: x.clamp(min=1e-12).log())(x).item() == -27.625
+    assert sw.fuse(lambda x: x.clamp(min=1e-12))(x).item() == 0
+
+
+AT_A_NUMBER = {
+    "min": lambda x, n: x.clamp(min=n),
+    "max": lambda x, n: x.clamp(max=n),
+    "both": lambda x, n: x.clamp(-n, n),
+    "hardtanh": lambda x, n: F.hardtanh(x, -n, n),
+    "hardshrink": F.hardshrink,
+    "softshrink": F.softshrink,
+    "threshold": lambda x, n: F.threshold(x, n, 5.0),
+    "remainder": torch.remainder,
+    "fmod": torch.fmod,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", AT_A_NUMBER)
+def test_a_half_that_is_the_rounding_of_a_number(backend, name, dtype):
+    if name == "threshold" and SIMULATED_GPU:
+        pytest.skip("the simulated GPU runs PyTorch's CPU code, which does not round this number")
+    for n in (0.1, 0.3, 0.7):
+        columns, function = tensor([[n, -n, 1, 3]], dtype), lambda x, n=n: AT_A_NUMBER[name](x, n)
+        found = values_and_gradients(sw.fuse(function), columns, torch.clone)
+        assert_close(found, values_and_gradients(function, columns, with_gaps), rtol=0.01, atol=1e-3)
+
+
+def test_integers_beside_a_half_are_rounded_before_a_jump(backend):
+    x, n = tensor([256.0, 300], torch.bfloat16), tensor([257, 7])
+    for function in (lambda x, n: (x - n).sign(), lambda x, n: x - n == 0, torch.remainder):
+        assert_equal(sw.fuse(function)(x, n), function(x, n))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_forward_mode(name):
+    """At the finite points where PyTorch's tangent is finite."""
+    function, count = FUNCTIONS[name]
+    columns = torch.tensor(list(itertools.product(POINTS[:-3], repeat=count)), dtype=torch.float64).T
+
+    def tangent(f, place):
+        with sw.backend("eager"), forward_ad.dual_level():
+            inputs = [*map(with_gaps, columns)]
+            inputs[place] = forward_ad.make_dual(inputs[place], torch.ones_like(inputs[place]))
+            result, found = forward_ad.unpack_dual(f(*inputs))
+            return torch.zeros_like(result) if found is None else found.clone()
+
+    for place in range(count):
+        wanted = tangent(function, place)
+        assert_close(tangent(sw.fuse(function), place)[wanted.isfinite()], wanted[wanted.isfinite()])

@@ -56,7 +56,7 @@ ONE_LAUNCH = {
     "apart": (lambda x: x.std((0, 2), keepdim=True), [(3, 4, 5)]),
     "all": (lambda x, y: (x - y).square().mean().sqrt(), [(3, 4), (4,)]),
     "made by a view": (lambda x: x.unflatten(1, (2, 3)).softmax(-1).flatten(1), [(5, 6)]),
-    "statistics too": (lambda x: (x - (mean := x.mean(1, keepdim=True)), mean, x.amax(1)), [(5, 7)]),
+    "statistics too": (lambda x: (x - (mean := x.mean(1, keepdim=True)), mean.clone(), x.amax(1)), [(5, 7)]),
     "beside an elementwise result": (lambda x: (x.exp(), x.sum(0)), [(5, 7)]),
     "of a cat": (lambda x, y: torch.cat([x, y], 1).log_softmax(1), [(5, 4), (5, 4)]),
     "of a stack": (lambda x, y: torch.stack([x, y]).logsumexp(0), [(5, 4), (5, 4)]),
@@ -266,8 +266,8 @@ def test_add_and_norm_saves_the_sum_and_writes_one_gradient_for_both(backend, wi
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, y, w: (F.layer_norm(total := x + y, w.shape, w, w), total),
-        lambda x, y, w: (p := (x * w + y).softmax(-1), p * y),
+        lambda x, y, w: (F.layer_norm(total := x + y, w.shape, w, w), total.clone()),
+        lambda x, y, w: ((p := (x * w + y).softmax(-1)).clone(), p * y),
         lambda x, y, w: (x * y).log_softmax(-1) * w,
     ],
 )
@@ -338,7 +338,7 @@ def test_a_half_copy_among_the_results_rounds_nothing_else(backend):
 
 
 def test_a_number_is_no_reason_to_save_the_inputs(backend):
-    fused = sw.fuse(lambda x, y: (F.rms_norm(total := x + y * 0.5, (8,)), total))
+    fused = sw.fuse(lambda x, y: (F.rms_norm(total := x + y * 0.5, (8,)), total.clone()))
     assert len(saved_by(fused, *(randn(3, 8, dtype=torch.bfloat16, grad=True) for _ in range(2)))) == 1
 
 

@@ -47,6 +47,10 @@ def celu(dtype: torch.dtype, x: Value, alpha: Value) -> Value:
     return elu(dtype, x, alpha, x.graph.constant(1, x.dtype), 1 / alpha)
 
 
+def threshold(dtype: torch.dtype, x: Value, bound: Value, value: Value) -> Value:
+    return (x <= bound).where(value, x)
+
+
 def hardtanh(dtype: torch.dtype, x: Value, low: Value | float, high: Value | float) -> Value:
     return (x <= low).where(_like(x, low), (x >= high).where(high, _stopping_nan(x)))
 

@@ -33,6 +33,7 @@ class Operation(NamedTuple):
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast runs it in fp32
     autocasts_together: bool = False  # GPU autocast runs it in fp32 if any of its tensors is
+    rounds_numbers: bool = False  # to a half, as PyTorch does, since the result or its slope jumps at them
     define: Callable[..., Value] | None = None  # (dtype, *values); by default the primitive of its name
     number_rules: tuple[numbers.Rule, ...] = ()  # for the operands after the first; by default `numbers.operand`
 
@@ -42,7 +43,8 @@ OPERATIONS = {
     **dict.fromkeys(("and", "or", "xor", "lt", "le", "eq", "ne"), Operation()),
     "gt": Operation(define=lambda dtype, a, b: a > b),
     "ge": Operation(define=lambda dtype, a, b: a >= b),
-    **dict.fromkeys(("sub", "floor_divide", "trunc_divide", "remainder", "fmod"), Operation(takes_bool=False)),
+    **dict.fromkeys(("sub", "floor_divide", "trunc_divide"), Operation(takes_bool=False)),
+    **dict.fromkeys(("remainder", "fmod"), Operation(takes_bool=False, rounds_numbers=True)),
     **dict.fromkeys(("neg", "abs", "relu"), Operation(takes_bool=False)),
     **dict.fromkeys(("div", "sqrt", "sin", "cos", "erf", "sigmoid", "tanh"), Operation(to_float=True)),
     "atan2": Operation(to_float=True, autocasts_together=True),
@@ -116,12 +118,13 @@ OPERATIONS |= {
     "nan_to_num": _activation(activations.nan_to_num)._replace(number_rules=()),
     "scaled_where": _activation(lambda dtype, x, kept, scale: x * kept.equals(0).where(0, scale)),
     "leaky_relu": _activation(lambda dtype, x, slope: (x > 0).where(x, x * slope)),
-    "threshold": _activation(lambda dtype, x, bound, value: (x <= bound).where(value, x), takes_integers=True),
+    "threshold": _activation(activations.threshold, takes_integers=True),
+    "gpu_threshold": _activation(activations.threshold, takes_integers=True)._replace(rounds_numbers=True),
     "hardtanh": _activation(activations.hardtanh, takes_integers=True),
     "hardsigmoid": _activation(activations.hardsigmoid),
     "hardswish": _activation(lambda dtype, x: x * activations.hardsigmoid(dtype, x)),
-    "hardshrink": _activation(activations.hardshrink),
-    "softshrink": _activation(activations.softshrink)._replace(number_rules=(numbers.width,)),
+    "hardshrink": _activation(activations.hardshrink)._replace(rounds_numbers=True),
+    "softshrink": _activation(activations.softshrink)._replace(number_rules=(numbers.width,), rounds_numbers=True),
     "tanhshrink": Operation(to_float=True, takes_bool=False, define=lambda dtype, x: x - x.apply("tanh")),
     "celu": _activation(activations.celu)._replace(number_rules=(numbers.nonzero_alpha,)),
     **{name: _activation(getattr(activations, name)) for name in ("elu", "mish", "log_sigmoid")},
@@ -174,9 +177,11 @@ def operate(name: str, dtype: torch.dtype, *operands: TypedValue) -> Value:
         values = [value.to(dtype) for value in values]  # so that bf16(0.1) == 0.1, as in PyTorch
     computed = torch.uint8 if dtype == torch.bool else compute_dtype(dtype)
     values = [value.to(computed) for value in values]
-    if name.startswith("clamp") and dtype.is_floating_point and _stop_gradient_at_ties(operands[1:]):
-        values[0] = _strictly_inside(name, *values).apply("gate", values[0])
-    if define := OPERATIONS[name].define:
+    if OPERATIONS[name].rounds_numbers:
+        values = _with_rounded_numbers(dtype, values, operands)
+    if name.startswith("clamp") and dtype.is_floating_point:
+        value = _clamped(name, dtype, values, operands)
+    elif define := OPERATIONS[name].define:
         value = define(dtype, *values)
     elif name == "pow" and operands[1].priority == NUMBER and dtype.is_floating_point:
         value = primitive("pow_number", dtype, *values)
@@ -185,6 +190,24 @@ def operate(name: str, dtype: torch.dtype, *operands: TypedValue) -> Value:
     if dtype == torch.bool or name in PREDICATES:
         return value.to(torch.bool)
     return value
+
+
+def _with_rounded_numbers(dtype: torch.dtype, values: Sequence[Value], operands: Sequence[TypedValue]) -> list[Value]:
+    """And any other operand that is not of this dtype, if it is a half."""
+    return [
+        value.to(dtype).widen() if dtype in HALVES and operand.dtype != dtype else value
+        for value, operand in zip(values, operands, strict=True)
+    ]
+
+
+def _clamped(name: str, dtype: torch.dtype, values: Sequence[Value], operands: Sequence[TypedValue]) -> Value:
+    """A half's bounds are rounded for the gradient, whose ties are then PyTorch's. The result is rounded as any is."""
+    x, *bounds = _with_rounded_numbers(dtype, values, operands)
+    if _stop_gradient_at_ties(operands[1:]):
+        x = _strictly_inside(name, x, *bounds).apply("gate", x)
+    if dtype not in HALVES or all(operand.dtype == dtype for operand in operands):
+        return x.apply(name, *bounds)
+    return values[0].apply(name, *values[1:]).apply("attach", x.apply(name, *bounds))
 
 
 def _stop_gradient_at_ties(bounds: Sequence[TypedValue]) -> bool:

@@ -1,7 +1,7 @@
 """Every primitive step: how torch evaluates it, how Triton spells it, and its derivative.
 
 A derivative rule takes the seed `g`, the result `y` and the arguments, and returns `g` times each
-partial derivative, or None where nothing flows. Reverse and forward mode share these rules, but for `log_softmax`.
+partial derivative, or None where nothing flows. Forward mode shares them, unless there is a `tangent`.
 Conventions at ties, zeros and NaN are the installed PyTorch's.
 """
 
@@ -66,6 +66,13 @@ def _extremum_of_numbers(g: Value, a: Value, b: Value, a_loses: Value, b_loses: 
     return _either(g, first)
 
 
+def _fmax_tangents(t: Value, y: Value, a: Value, b: Value) -> Partials:
+    """Where a tie is not split, PyTorch's forward mode gives it to the other operand than its backward."""
+    if conventions.installed().fmax_splits_ties:
+        return _extremum_of_numbers(t, a, b, a < b, b < a)
+    return _either(t, (a > b) | b.is_nan())
+
+
 def _atan2(g: Value, y: Value, a: Value, b: Value) -> Partials:
     norm = a * a + b * b
     scale = norm.equals(0).where(0, 1 / norm)
@@ -90,6 +97,14 @@ def _clamp(g: Value, y: Value, x: Value, low: Value, high: Value) -> Partials:
         at_low.where(half, ((x < low) & (low <= high)).where(g, 0)),
         at_high.where(half, (((x > high) & (low <= high)) | crossed).where(g, 0)),
     )
+
+
+def _clamp_tangents(t: Value, y: Value, x: Value, low: Value, high: Value) -> Partials:
+    """Below two equal bounds, PyTorch's forward mode follows the lower one and its backward neither."""
+    of_x, of_low, of_high = _clamp(t, y, x, low, high)
+    if not conventions.installed().clamp_splits_ties:
+        of_low = ((x < low) & (low <= high)).where(t, 0)
+    return of_x, of_low, of_high
 
 
 def _normal_density(exp: str) -> Callable[..., Partials]:
@@ -167,13 +182,14 @@ PRIMITIVES = {
         torch.fmax,
         "tl.where(({0} >= {1}) | ({1} != {1}), {0}, {1})",
         lambda g, y, a, b: _extremum_of_numbers(g, a, b, a < b, b < a),
+        tangent=_fmax_tangents,
     ),
     "fmin": Primitive(
         torch.fmin,
         "tl.where(({0} <= {1}) | ({1} != {1}), {0}, {1})",
         lambda g, y, a, b: _extremum_of_numbers(g, a, b, a > b, b > a),
     ),
-    "clamp": Primitive(torch.clamp, "minimum(maximum({0}, {1}), {2})", _clamp),
+    "clamp": Primitive(torch.clamp, "minimum(maximum({0}, {1}), {2})", _clamp, tangent=_clamp_tangents),
     "clamp_min": Primitive(
         torch.clamp_min, "maximum({0}, {1})", lambda g, y, x, low: _one_bound(g, x < low, x > low, x.equals(low))
     ),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..formula import numbers
-from ..formula.call import common_device
+from ..formula.call import CPU, common_device
 from ..formula.dtypes import HALVES, SUPPORTED, Kind, can_cast, kind_of, promote
 from ..formula.graph import PREDICATES, Step, Value
 from ..formula.operations import OPERATIONS, operate, result_dtype, select
@@ -35,11 +35,20 @@ def emit(name: str, *operands: Any) -> Traced:
         metas.append(x.meta if type(x) is Traced else None)
     shape, strides, device = graph.once(_layout, *metas)
     dtype, rules = graph.once(_typing, name, device.type == "cuda" and "cuda" in graph.autocast, *kinds)
+    if dtype in HALVES and name != "where":
+        operands = tuple(_promoted(x, dtype) for x in operands)
     values = [graph.operand(x, shape, rule, dtype) for x, rule in zip(operands, rules, strict=True)]
     result = select(dtype, *values) if name == "where" else operate(name, dtype, *values)
     if name == "pow" and metas[0] is None:  # PyTorch's result is row-major here
         strides = dense_strides(shape)
     return Traced(graph, Meta(shape, strides, torch.bool if name in PREDICATES else dtype, device), result)
+
+
+def _promoted(x: Any, half: torch.dtype) -> Any:
+    """PyTorch converts a tensor to the half, so it is rounded where any computed half is. A CPU's scalar stays wide."""
+    if type(x) is not Traced or x.meta.dtype in (half, torch.bool) or (x.meta.device == CPU and not x.meta.shape):
+        return x
+    return Traced(x.graph, like(x, half), x.value.to(torch.float32))
 
 
 def _widened_together(operands: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -159,6 +159,10 @@ def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
     return emit("hardtanh", input, *bounds)
 
 
+def _threshold(input: Traced, threshold: Any, value: Any) -> Traced:
+    return emit("threshold" if input.meta.device.type == "cpu" else "gpu_threshold", input, threshold, value)
+
+
 def _log_sigmoid(input: Traced) -> Traced:
     result = emit("log_sigmoid", input)
     return clone(result, memory_format=torch.contiguous_format) if input.meta.device.type == "cpu" else result
@@ -241,7 +245,7 @@ _OF_VALUES: dict[str, Callable[..., Any]] = {
     "relu6": lambda input: emit("hardtanh", input, 0, 6),
     "hardshrink": lambda input, lambd=0.5: emit("hardshrink", input, lambd),
     "softshrink": lambda input, lambd=0.5: emit("softshrink", input, lambd),
-    "threshold": lambda input, threshold, value: emit("threshold", input, threshold, value),
+    "threshold": _threshold,
     "round": _round,
     "logit": lambda input, eps=None: emit("logit", input) if eps is None else emit("bounded_logit", input, eps),
     "addcmul": lambda input, tensor1, tensor2, *, value=1: emit("addcmul", input, tensor1, tensor2, value),
