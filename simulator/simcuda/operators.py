@@ -10,19 +10,27 @@ from torch import Tensor
 _aten = torch.library.Library("aten", "IMPL")
 
 
-def _lstm_cell(inner: Tensor, hidden: Tensor, cell: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
-    gates = sum((bias.float() if bias.itemsize < 4 else bias for bias in biases if bias is not None), inner + hidden)
+def _widened(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """CUDA's cells compute in at least fp32, and round only their results."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if bias is None else x + bias
+
+
+def _lstm_cell(
+    inner: Tensor, hidden: Tensor, cell: Tensor, inner_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    gates = _widened(_widened(_widened(inner) + hidden, inner_bias), hidden_bias)
     i, f, g, o = gates.chunk(4, 1)
     cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
     return (o.sigmoid() * cell.tanh()).to(inner.dtype), cell.to(inner.dtype), gates
 
 
-def _gru_cell(inner: Tensor, hidden: Tensor, state: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
-    if biases and biases[0] is not None and biases[1] is not None:
-        inner, hidden = inner + biases[0], hidden + biases[1]
-    (r, z, n), (hr, hz, hn) = inner.chunk(3, 1), hidden.chunk(3, 1)
+def _gru_cell(
+    inner: Tensor, hidden: Tensor, state: Tensor, inner_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    (r, z, n), (hr, hz, hn) = _widened(inner, inner_bias).chunk(3, 1), _widened(hidden, hidden_bias).chunk(3, 1)
     new = (n + (r + hr).sigmoid() * hn).tanh()
-    return new + (z + hz).sigmoid() * (state - new), inner
+    return (new + (z + hz).sigmoid() * (state - new)).to(inner.dtype), inner
 
 
 def _mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
