@@ -14,7 +14,7 @@ def peephole(gates: tuple[Tensor, ...], peepholes: tuple[Tensor, ...], cell: Ten
     admit, forget, candidate, emit = gates
     kept = torch.sigmoid(forget + peepholes[0] * cell) * cell
     cell = kept + torch.sigmoid(admit + peepholes[1] * cell) * candidate.tanh()
-    return torch.sigmoid(emit + peepholes[2] * cell) * cell.tanh(), cell
+    return torch.sigmoid(emit + peepholes[2] * cell) * cell.tanh(), cell.clone()  # which keeps it to one launch
 
 
 def train(step: Callable[..., tuple[Tensor, Tensor]], device: str) -> list[float]:

@@ -178,13 +178,6 @@ def test_an_in_place_operation_cannot_grow_its_target(backend, write):
             fused(*(randn(*shape) for shape in shapes))
 
 
-def test_the_gradient_at_an_output_omits_the_path_through_its_sibling(backend):
-    x = tensor([2.0], grad=True)
-    inner, outer = sw.fuse(lambda x: (y := 3 * x, y * y))(x)
-    at_inner, at_x = torch.autograd.grad((inner + outer).sum(), (inner, x))
-    assert (at_inner.item(), at_x.item()) == (1, 3 + 36)
-
-
 def test_keywords_defaults_nesting_methods_and_pickling(launches):
     class Layer:
         gain = 5

@@ -262,7 +262,7 @@ def test_a_copy_is_no_alias(backend, mode):
 
 def test_results_are_split_only_by_the_written_tensors_behind_them(launches):
     x, y = (leaf * 1 for leaf in doubles((3,), (3,)))
-    sw.fuse(lambda x, y: (x.mul_(2) + 1, y + 1))(x, y)
+    sw.fuse(lambda x, y: (x + 1, y + 1, x.mul_(2)))(x, y)
     assert len(launches) == 2
 
 

@@ -1,7 +1,7 @@
 """Builds the graph of tensors for a path of the tree. A recording needs one only when it leaves the known paths."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,19 +15,57 @@ from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots
 from .views import detach
 
 
+class Visible(NamedTuple):
+    """A tensor that later calls are to read from memory."""
+
+    slot: int
+    since: int  # after so many torch calls
+    results: tuple[int, ...]  # see `Traced.read_from_memory`
+
+
+class _Added(NamedTuple):
+    """A torch call."""
+
+    reads: int
+    grad: bool
+    line: str
+    slots: int  # so far
+    written: Sequence[Traced]  # roots
+
+
 class Builder:
-    def __init__(self, node: Node, inputs: Sequence[Any], grad: bool) -> None:
+    def __init__(
+        self, node: Node, inputs: Sequence[Any], grad: bool, visible: Sequence[Visible] = (), lines: Sequence[str] = ()
+    ) -> None:
         self.graph, self.node, self.calls = TensorGraph(), ROOT, 0
         self._grad = grad  # the caller's mode
         self.values: list[Any] = []  # by slot
+        self.real_steps: dict[int, int] = {}  # of the visible tensors, by slot
+        self._visible, self._lines = visible, lines
+        self._added: list[_Added] = []
         self._slots: dict[Any, int] = {}
         self._settled = given_slots([earlier for earlier in node.path() if not earlier.metas])
         self.catch_up(node, inputs)
 
+    def rebuilt(self, inputs: Sequence[Any], visible: Sequence[Visible]) -> "Builder":
+        return Builder(self.node, inputs, self._grad, visible, [call.line for call in self._added])
+
+    def last_change(self, slot: int) -> int:
+        """After how many torch calls a tensor exists and has its last values."""
+        root, added = self.values[slot].root, self._added
+        made = next((count for count, call in enumerate(added, 1) if slot < call.slots), len(added))
+        return max([made, *(count for count, call in enumerate(added, 1) if root in call.written)])
+
+    def differentiates(self, root: Traced, since: int) -> bool:
+        """Whether a later torch call reads its memory with gradients on."""
+        slots = sum(1 << slot for slot, x in enumerate(self.values) if isinstance(x, Traced) and x.root is root)
+        return any(call.grad and call.reads & slots for call in self._added[since:])
+
     def catch_up(self, node: Node, inputs: Sequence[Any]) -> None:
         for earlier in node.path(self.node):
             if earlier.call:
-                self.extend(earlier.call, earlier.reads, inputs, "")
+                line = self._lines[len(self._added)] if len(self._added) < len(self._lines) else ""
+                self.extend(earlier.call, earlier.reads, inputs, line)
             else:
                 for place, meta in zip(earlier.places, earlier.metas, strict=False):
                     self._slot(self._input(place, meta, inputs[place]))
@@ -75,6 +113,10 @@ class Builder:
             )
         node.dependent |= changed if reads & parent.dependent else 0
         node.pending = parent.pending | (changed if writes or reads & parent.pending else 0)
+        self._added.append(_Added(reads, call.grad, line, node.slots, writes))
+        for slot, since, results in self._visible:
+            if since == len(self._added):
+                self.real_steps[slot] = self.values[slot].read_from_memory(results)
         return node
 
     def _detached(self, x: Any) -> Any:

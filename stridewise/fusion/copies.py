@@ -10,13 +10,17 @@ from ..autograd.derivatives import saving
 from ..formula.call import Call
 from ..formula.shapes import strides_like
 from .schedule import Schedule, Stage
+from .tensor_graph import as_returned
 
 _REASON = "the backward needs a copy of a tensor that others may overwrite"
 
 
 def with_copies(schedule: Schedule, exposed: Collection[int], constant: Collection[int]) -> Schedule:
-    """Both have places among the recording's inputs. The `constant` ones need no gradient."""
-    if not exposed:
+    """Both have places among the recording's inputs. The `constant` ones need no gradient.
+
+    A result that later calls read is exposed too.
+    """
+    if not exposed and not any(stage.work is as_returned for stage in schedule.stages):
         return schedule
     count = len(schedule.used) + len(schedule.numbers)
     moved = list(range(count))  # where each item of the pool is now
@@ -35,7 +39,7 @@ def with_copies(schedule: Schedule, exposed: Collection[int], constant: Collecti
                 else:
                     stages.append(Stage(Tensor.clone, (operands[position],), _REASON))
                     operands[position], count = count, count + 1
-        elif not unsafe.isdisjoint(stage.operands[:1]):  # it may give a view
+        elif work is as_returned or not unsafe.isdisjoint(stage.operands[:1]):  # the latter may give a view
             unsafe.update(own)
         if not varying.isdisjoint(stage.operands):
             varying.update(own)

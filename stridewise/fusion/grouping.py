@@ -17,14 +17,15 @@ class Group(NamedTuple):
 
 
 def grouped(graph: TensorGraph, outputs: Sequence[Whole], may_stack: bool) -> list[Group]:
-    by_shape: dict[tuple[Shape, object], list[Whole]] = {}
+    by_shape: dict[tuple[Shape, object, int], list[Whole]] = {}
     for y in outputs:
-        by_shape.setdefault((y.meta.shape, y.meta.device), []).append(y)
+        by_shape.setdefault((y.meta.shape, y.meta.device, graph.depth(y.step)), []).append(y)
     groups: list[Group] = []
     for alike in sorted(by_shape.values(), key=lambda alike: -math.prod(alike[0].meta.shape)):
         reduced = next(filter(None, (graph.last_reduction(y.step) for y in alike)), None)
         for nth, host in enumerate(groups):
-            if host.outputs[0].meta.device == alike[0].meta.device and (
+            first, own = host.outputs[0], alike[0]
+            if (first.meta.device, graph.depth(first.step)) == (own.meta.device, graph.depth(own.step)) and (
                 _are_statistics(alike, reduced, host) if reduced else may_stack and _are_a_block(graph, alike, host)
             ):
                 groups[nth] = Group(host.outputs + alike, reduced)

@@ -19,8 +19,11 @@ from .histories import Histories
 from .rounding import Rounding, rounding_for
 from .schedule import Schedule, Stage, Write
 from .splits import Source, Splits
-from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, take_views
+from .tensor_graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, as_returned, as_written, take_views
 from .windowing import TooWide, call_of
+
+_OTHER_SHAPE = "gives a result of another shape or device"
+_READS_A_RESULT = "passes a gradient through a tensor that is returned or written (a returned `clone()` would not)"
 
 
 class _Task(NamedTuple):
@@ -44,7 +47,7 @@ class Uses(NamedTuple):
 
 
 def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool, uses: Uses) -> Schedule:
-    written = [(root, write) for root in dict.fromkeys(graph.written) for write in root.written]
+    written = graph.writes
     wanted = [*results, *(write.value for _, write in written)]
     firsts: dict[Traced, int] = {}
     tensors = [nth if nth in uses.private else firsts.setdefault(x.root, nth) for nth, x in enumerate(wanted)]
@@ -53,13 +56,15 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
     computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
     outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
     groups = grouped(graph, outputs, may_stack=not uses.are_shards)
+    first = next((y for y in outputs if not graph.depth(y.step)), None)
     wholes = [x.as_view_of_root(nth) for x, nth in zip(wanted, tensors, strict=True)]
     rounding = Rounding() if uses.is_one_operation else rounding_for(graph, (y.step for y in wholes))
     while True:
         lowering = _Lowering(graph, histories, rounding, saves_activations, uses._replace(overwritable=overwritable))
-        for nth, (alike, reduced) in enumerate(groups):
+        for alike, reduced in groups:
             origin = graph.described[computed[alike[0].result or 0].current.index].origin
-            lowering.add_call(alike, f"{origin} gives a result of another shape or device" if nth else None, reduced)
+            why = _READS_A_RESULT if graph.depth(alike[0].step) else _OTHER_SHAPE if alike[0] != first else None
+            lowering.add_call(alike, why and f"{origin} {why}", reduced)
         used, numbers, stages, places = lowering.ordered(list(map(lowering.splits.source, wholes)))
         # Only now is it known whether PyTorch makes a `cat`, for which its parts are stored too.
         stored = (y.step for y in (*wholes, *lowering.joined_parts))
@@ -133,7 +138,7 @@ class _Lowering:
         while pending:
             if (source := pending.pop()) not in needs:
                 if isinstance(source, Whole) and source not in self.tasks:
-                    self._add_task(source)
+                    self._add_task(source, results)
                 needs[source] = self.tasks[source].operands if isinstance(source, Whole) else ()
                 pending += needs[source]
         readers = Counter(source for operands in needs.values() for source in operands)
@@ -142,7 +147,8 @@ class _Lowering:
         given: list[Source] = [*inputs, *fixed]
         places = {source: place for place, source in enumerate(given)}
         stages, count = [], len(places)
-        for source in graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order():
+        order = graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order()
+        for source in sorted(order, key=lambda source: not self._is_view_of_input(source)):  # before any is written
             if source not in places:
                 task = self.tasks[source]
                 # A stored step can be a result itself, unless a call would save it for its backward.
@@ -154,26 +160,37 @@ class _Lowering:
         wanted = tuple(places[source] for source in results)
         return tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted
 
+    def _is_view_of_input(self, source: Source) -> bool:
+        if not isinstance(source, Whole):
+            return False
+        return bool(source.views) and self.splits.source(source._replace(views=())) in self.graph.tensors
+
     def _would_expose(self, copy: _Task) -> bool:
         work, _, outputs, _ = self.tasks[stored := copy.operands[0]]
+        if work in (as_returned, as_written):
+            return True
         is_saved = outputs.index(stored) in work.saved if isinstance(work, Call) else work is with_unread
         return is_saved and copy.outputs[0].result in self.uses.overwritable
 
-    def _add_task(self, whole: Whole) -> None:
+    def _add_task(self, whole: Whole, results: Sequence[Source]) -> None:
         step = self.graph.steps[whole.step]
         if whole.views:
-            take = functools.partial(take_views, whole.views)
-            self.tasks[whole] = _Task(take, (self.splits.source(whole._replace(views=())),), (whole,))
+            bases = [whole._replace(views=whole.views[:count]) for count in range(len(whole.views))]
+            base = next((x for x in reversed(bases) if x in results), bases[0])  # the gradient must pass that result
+            take = functools.partial(take_views, whole.views[len(base.views) :])
+            self.tasks[whole] = _Task(take, (self.splits.source(base),), (whole,))
         elif step.op == "torch" and whole == self.splits.stored(whole.step):
-            self._add_computed(whole, step.detail, f"{self.graph.described[whole.step].origin} {step.detail.why}")
+            origin, why = self.graph.described[whole.step].origin, step.detail.why
+            self._add_computed(whole, step.detail, f"{origin} {why}" if why else None)
         elif step.op in REDUCTIONS and whole == self.splits.stored(whole.step):
             alike = (index for index in sorted(self.splits.reasons) if self.graph.steps[index].detail == step.detail)
+            alike = (index for index in alike if self.graph.depth(index) == self.graph.depth(whole.step))
             outputs = [y for y in map(self.splits.stored, alike) if y.meta.device == whole.meta.device]
             self.add_call([y for y in outputs if y not in self.tasks], self.splits.reasons[whole.step])
         else:
             self.add_call([whole], self.splits.reasons.get(whole.step))
 
-    def _add_computed(self, whole: Whole, computed: Computed, reason: str) -> None:
+    def _add_computed(self, whole: Whole, computed: Computed, reason: str | None) -> None:
         operands = tuple(map(self.splits.source, computed.operands))
         self.tasks[whole] = _Task(computed.function, operands, (whole,), reason)
 

@@ -27,6 +27,7 @@ from .sharded import are_shards
 from .stand_ins import StandIn
 from .tree import Node, given_values, replay
 from .under_dynamo import inline
+from .visible import read_again, with_visible
 from .writes import bind_writes
 
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
@@ -42,9 +43,9 @@ class _Leaf:
 
 
 _leaves: Section[_Leaf] = Section(8)
+_read_again: Section[bool] = Section(1)
 _watched: Section[Callable[..., Outputs]] = Section(8)
 _known_leaf = _leaves.get
-_NONE: frozenset[int] = frozenset()
 
 
 def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,8 +99,8 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         if recording.real:
             independent.settle(recording)
         node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
-        key = node, wanted, backend, _constant(inputs) if node.pending else _NONE
-        leaf = _known_leaf(key) or keep(_leaves, key, _new_leaf(recording, *key[1:], signatures is not None))
+        key = node, wanted, backend, _constant(inputs, torch.is_grad_enabled()) if node.pending else None
+        leaf = _known_leaf(key) or _leaf(recording, *key[1:], signatures is not None)
     except BaseException as error:
         try:
             recording.end()  # first, since what the function has stored away is computed from the written values
@@ -162,18 +163,36 @@ def _returned_and_stored(
     return wanted, rebuild_and_store
 
 
-def _constant(inputs: Sequence[Any]) -> frozenset[int]:
-    """The places that need no gradient. Writes are cheaper for those, which is worth a schedule of their own."""
+def _constant(inputs: Sequence[Any], grad: bool) -> frozenset[int]:
+    """The places that need no gradient."""
     if internals.is_transformed():  # then a tensor may need one without saying so
-        return _NONE
-    grad = torch.is_grad_enabled()
+        return frozenset()
     return frozenset([place for place, x in enumerate(inputs) if not (grad and getattr(x, "requires_grad", False))])
+
+
+def _leaf(
+    recording: Recording, wanted: tuple[int, ...], backend: str, constant: frozenset[int] | None, unwatched: bool
+) -> _Leaf:
+    """`constant` is None unless the function writes.
+
+    Writes, and results that are read again, cost less where they need no gradient. That is worth a schedule of its own.
+    """
+    if constant is None:
+        key = recording.node, wanted
+        if (is_read_again := _read_again.get(key)) is None:
+            is_read_again = keep(_read_again, key, bool(read_again(recording.built(), wanted)))
+        constant = _constant(recording.inputs, True) if is_read_again else None
+    own = recording.node, wanted, backend, constant
+    return _known_leaf(own) or keep(
+        _leaves, own, _new_leaf(recording, wanted, backend, constant or frozenset(), unwatched)
+    )
 
 
 def _new_leaf(
     recording: Recording, wanted: tuple[int, ...], backend: str, constant: frozenset[int], unwatched: bool
 ) -> _Leaf:
-    builder, inputs = recording.built(), recording.inputs
+    inputs = recording.inputs
+    builder = with_visible(recording.built(), inputs, wanted, constant)
     uses = Uses(constant=constant, are_shards=are_shards(inputs))
     schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=uses)
     node, caller = recording.node, torch.is_grad_enabled()

@@ -7,7 +7,7 @@ So a reshape needs no step, and a broadcast needs one.
 - "cat" joins its arguments (`Joined`).
 - "half" is its fp32 argument, which PyTorch would round to a half. rounding.py decides whether we do.
 - "replace" is its argument, in place of a value whose history had these further inputs (a set of places).
-- "torch" is computed by PyTorch, between two calls (`Computed`).
+- "torch" is computed by PyTorch, between two calls (`Computed`). It may be just a tensor that the caller can see.
 
 A reduction takes each run of as many elements as a row has (`Reduced`).
 """
@@ -15,6 +15,7 @@ A reduction takes each run of as many elements as a row has (`Reduced`).
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -95,6 +96,16 @@ class Computed(NamedTuple):
     why: str = ""  # for `explain`
 
 
+def as_returned(result: Tensor) -> Tensor:
+    """A stage after which calls read a result."""
+    return result
+
+
+def as_written(input: Tensor, *values: Tensor) -> Tensor:
+    """A stage after which calls read an input with these values in it. writes.py puts them there."""
+    return input
+
+
 class Reduced(NamedTuple):
     """What the user reduced, before a view moved those dimensions to the end."""
 
@@ -164,7 +175,7 @@ class Passed:
 class Traced:
     """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
 
-    __slots__ = ("_root", "current", "given", "graph", "kind", "meta", "views", "written")
+    __slots__ = ("_root", "current", "given", "graph", "kind", "meta", "real", "returned", "views", "written")
 
     def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
         if meta.dtype in HALVES and current.dtype != meta.dtype and current.step.op != "half":
@@ -173,6 +184,8 @@ class Traced:
         self.graph, self.meta, self.current = graph, meta, current
         self.given = current if is_input else None  # an input's values before any write
         self.written: tuple[Written, ...] = ()  # to an input, in order
+        self.returned: Value | None = None  # a root's last values, once later steps read them from a real tensor
+        self.real: tuple[tuple[tuple[View, ...], Value], ...] = ()  # those tensors, each with the views that it is
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
         self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
@@ -199,7 +212,10 @@ class Traced:
     def through(self, views: tuple[View, ...]) -> Value:
         """The value of these views of a root."""
         value = self.current
-        if self.written and same_elements((last := self.written[-1]).views, views):
+        if real := [(len(own), tensor) for own, tensor in self.real if views[: len(own)] == own]:
+            taken, value = max(real, key=operator.itemgetter(0))
+            views = views[taken:]
+        elif self.written and same_elements((last := self.written[-1]).views, views):
             value, views = last.value.current, tuple(view._replace(strided=None) for view in views)
         for view in views:
             if not view.is_tracked:
@@ -223,8 +239,26 @@ class Traced:
         return (
             Whole(root.given.index, root.meta, views)
             if root.given
-            else Whole(root.rounded.index, root.meta, views, result)
+            else Whole((root.returned or root.rounded).index, root.meta, views, result)
         )
+
+    def read_from_memory(self, results: Sequence[int]) -> int:
+        """From now on, steps read the real tensor that has these last values. Returns its step.
+
+        `results` are the numbers of its root among the function's results, or else of the values written to it.
+        """
+        graph, root = self.graph, self.root
+        if self.written:
+            values = (write.value.as_view_of_root(nth) for write, nth in zip(self.written, results, strict=True))
+            computed = Computed(as_written, (self.as_view_of_root(), *values), self.meta)
+        else:
+            root.returned = root.returned or root.rounded
+            computed = Computed(as_returned, (self.as_view_of_root(results[0]),), self.meta)
+        real = graph.add(Step("torch", (), self.meta.dtype, computed))
+        graph.describe(real, self.meta)
+        graph.visible.add(real.index)
+        root.real += ((self.views, real),)
+        return real.index
 
     def whole(self) -> Whole:
         """Its own elements, in any layout, for PyTorch to read."""
@@ -250,6 +284,8 @@ class TensorGraph(Graph):
         self.grad = True  # False inside a `no_grad` block
         self.written: list[Traced] = []  # the root of each write, in order
         self.behind_aliases: set[int] = set()  # see `Schedule.behind_aliases`
+        self.visible: set[int] = set()  # the steps that are real tensors which the caller sees; see visible.py
+        self._depths: list[int] = []
         self._varies: list[bool] = []
         self._histories: list[frozenset[int]] = []
         self._last_reductions: list[int] = []
@@ -274,6 +310,19 @@ class TensorGraph(Graph):
     def tensor(self, place: int, meta: Meta) -> Traced:
         self.tensors.add(place)
         return Traced(self, meta, self.input(place, meta.dtype), is_input=True)
+
+    @property
+    def writes(self) -> list[tuple[Traced, Written]]:
+        """Those that reach inputs. Their values are numbered after the function's results."""
+        return [(root, write) for root in dict.fromkeys(self.written) for write in root.written]
+
+    def depth(self, index: int) -> int:
+        """The most visible tensors on a path to a step. Only steps of one depth can share a call."""
+        depths = self._depths
+        while self.visible and len(depths) <= index:
+            inherited = max([depths[arg] for arg in self.arguments(len(depths))], default=0)
+            depths.append(inherited + (len(depths) in self.visible))
+        return depths[index] if self.visible else 0
 
     def arguments(self, index: int) -> tuple[int, ...]:
         """The steps that a step is computed from, whether by a kernel or by PyTorch."""

@@ -1,4 +1,4 @@
-"""Run a schedule that writes to its inputs. Every check comes before the first write, and every read too."""
+"""Run a schedule that writes to its inputs. Every check comes before the first write."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from ..formula.graph import Graph
 from .checks import check_writable
 from .overlap import any_share_memory, check_no_internal_overlap, span
 from .schedule import Outputs, Schedule, Stage, Write
-from .tensor_graph import take_views
+from .tensor_graph import as_written, take_views
 
 
 def bind_writes(
@@ -40,19 +40,23 @@ def bind_writes(
             schedule.behind_aliases and schedule.gives_an_alias_a_history(inputs)
         ):
             return in_torch(inputs)
-        pool = schedule.pool(inputs)
+        pool, waiting = schedule.pool(inputs), written
+        old: dict[int, Tensor] = {}  # copies from before an early write, by their places in the pool
         for index, (work, places, _) in enumerate(schedule.stages):
-            operands = [pool[place] for place in places]
+            operands = [old[place] if place in old else pool[place] for place in places]
             if not needs_grad and index in direct:
                 pool += direct[index](operands, targets)
             elif isinstance(work, Call):
                 with torch.set_grad_enabled(needs_grad):
                     pool += apply(work, _with_copies(work, operands, [inputs[place] for place in written]), backend)
+            elif work is as_written:
+                waiting = waiting - {schedule.used[places[0]]}
+                pool.append(_write_early(schedule, index, inputs, pool, old))
             else:
                 pool.append(work(*operands))
         for write, target in zip(writes, targets, strict=True):
-            # A view that was taken before an earlier write would lack that one's history.
-            _finish(write, _target(write, inputs) if needs_grad else target, pool[write.source])
+            if write.place in waiting:  # a view that was taken before an earlier write would lack that one's history
+                _finish(write, _target(write, inputs) if needs_grad else target, pool[write.source])
         return [pool[place] for place in schedule.results]
 
     return run
@@ -60,6 +64,22 @@ def bind_writes(
 
 def _target(write: Write, inputs: Sequence[Any]) -> Tensor:
     return take_views(write.views, inputs[write.place])
+
+
+def _write_early(
+    schedule: Schedule, index: int, inputs: Sequence[Any], pool: list[Any], old: dict[int, Tensor]
+) -> Tensor:
+    """Make the writes to the input of a stage that is `as_written`. Later stages get copies of its old values."""
+    place = schedule.used[schedule.stages[index].operands[0]]
+    written: Tensor = inputs[place]
+    read = {source for stage in schedule.stages[index + 1 :] for source in stage.operands} - old.keys()
+    for source, x in enumerate(pool):
+        if source in read and isinstance(x, Tensor) and x.untyped_storage() is written.untyped_storage():
+            old[source] = x.clone()
+    for write in schedule.writes:
+        if write.place == place:
+            _finish(write, _target(write, inputs), pool[write.source])
+    return written
 
 
 def _with_copies(call: Call, operands: list[Any], written: Sequence[Tensor]) -> list[Any]:

@@ -38,7 +38,7 @@ def lstm_step(gates: Tensor, cell: Tensor, *biases: Tensor) -> tuple[Tensor, Ten
         gates = gates + bias.to(cell.dtype)
     input, forget, candidate, output = _blocks(gates, 4)
     cell = forget.sigmoid() * cell + input.sigmoid() * candidate.tanh()
-    return output.sigmoid() * cell.tanh(), cell
+    return output.sigmoid() * cell.tanh(), cell.clone()  # one autograd node, as PyTorch's fused cell is
 
 
 @builtin("gru_gates", promoted=3)
