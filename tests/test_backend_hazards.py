@@ -194,6 +194,24 @@ def a_nested_region(wrap):
     return y, slopes, torch.autograd.grad(slopes[0].square().sum(), leaves)
 
 
+def an_input_that_only_another_result_saves(wrap):
+    def function(x, y):
+        h = x.sin() * 2
+        return h + 1, h * y, (y.sin() > 0) * h
+
+    x, y = doubles((4,), (4,))
+    first, _, third = wrap(function)(x, y)
+    y.detach().mul_(2)
+    return torch.autograd.grad(first.sum() + third.sum(), x)
+
+
+def a_hook_on_a_result_that_gets_no_gradient(wrap):
+    seen, (x,) = [], doubles((4,))
+    first, second = wrap(lambda x: ((h := x.sin()) * 2, h.relu()))(x)
+    second.register_hook(lambda g: seen.append(g * 2))
+    return torch.autograd.grad(first.sum(), x), len(seen)
+
+
 SCENARIOS = [symbolic_split_sizes, a_buffer_that_the_next_call_updates, statistics_that_the_next_call_updates]
 SCENARIOS += [statistics_inside_a_checkpoint, a_table_that_a_lookup_rescales, a_shape_that_changes_later]
 SCENARIOS += [a_written_tensor_with_gaps, losses_that_a_detach_separates, a_target_made_in_inference_mode]
@@ -202,6 +220,7 @@ SCENARIOS += [a_step_of_the_optimizer_before_the_backward, a_residual_that_the_c
 SCENARIOS += [arguments_that_alias_only_in_the_second_call, logits_that_the_caller_scales]
 SCENARIOS += [a_copy_that_is_a_view_with_the_real_strides, a_view_with_the_real_strides_that_the_caller_writes]
 SCENARIOS += [a_checkpoint_that_is_given_a_size, one_of_two_results_reshaped_in_place, a_nested_region]
+SCENARIOS += [an_input_that_only_another_result_saves, a_hook_on_a_result_that_gets_no_gradient]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

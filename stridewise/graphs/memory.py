@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .nodes import example, is_pick, name_of, storages
+from .nodes import example, is_pick, name_of, needs_gradient, storages
 from .roles import Role, is_public, role
 
 _COPY_FOR_SOME_STRIDES = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
@@ -63,4 +63,13 @@ def buffers(graph: Graph, trusts_strides: bool = False) -> dict[Node, Buffer]:
             is_written = role(node) is Role.ACTS or (role(node) is Role.WRITES and x is node.all_input_nodes[0])
             if is_written and node.op != "output":
                 found[x].last_write = position
+    return found
+
+
+def exits(graph: Graph, memory: dict[Node, Buffer]) -> dict[Node, frozenset[Node]]:
+    """For each node, those that others can reach and from which a backward would come to it."""
+    found: dict[Node, frozenset[Node]] = {}
+    for node in reversed(graph.nodes):
+        own = frozenset(() if memory[node].is_private else (node,))
+        found[node] = own.union(*(found[x] for x in node.users)) if needs_gradient(node) else frozenset()
     return found

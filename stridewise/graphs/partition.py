@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from ..fusion.lowering import Uses
 from ..fusion.operands import tensors_in
-from .memory import buffers
+from .memory import buffers, exits
 from .nodes import elements, example, is_pick, name_of, needs_gradient, source_line
 from .program import Inputs, inputs_of, program_of
 from .region import Region
@@ -49,6 +49,7 @@ class _Partition:
     def __init__(self, graph: Graph, is_recomputed: bool) -> None:
         self.graph, self.is_recomputed = graph, is_recomputed
         self.memory, self.sure_memory = buffers(graph), buffers(graph, trusts_strides=True)
+        self.exits = exits(graph, self.sure_memory)
         self.order = {node: position for position, node in enumerate(graph.nodes)}
         self.open: dict[Node, _Open] = {}  # by each step and view
         self.closed: list[_Closed] = []
@@ -143,7 +144,10 @@ class _Partition:
         private = frozenset(nth for nth, y in enumerate(results) if self.memory[y].is_private)
         # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
         unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
-        saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
+        # A hook on one of a node's results is called, with None, by a backward from the others.
+        differentiable = [nth for nth, y in enumerate(results) if needs_gradient(y)]
+        apart = tuple(nth for nth in differentiable if nth not in private and len(differentiable) > 1)
+        saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS} - {*apart}
         operands = {place: self.memory[x] for place, x in enumerate(inputs.operands) if tensors_in(example(x))}
         return Region(
             program_of(body, inputs, results),
@@ -151,11 +155,17 @@ class _Partition:
             len(inputs.operands),
             frozenset(place for place, x in operands.items() if x.last_write >= self.order[before]),
             frozenset(place for place, x in operands.items() if x.is_shared and not self.is_recomputed),
+            self._backwards(results),
+            apart,
             len(steps) == 1,
             _device(steps[0]),
             tuple(name_of(step).strip("_") for step in steps),
             source_line(steps[-1]),
         )
+
+    def _backwards(self, results: list[Node]) -> frozenset[frozenset[int]]:
+        starts = frozenset().union(*(self.exits[y] for y in results))
+        return frozenset(frozenset(nth for nth, y in enumerate(results) if x in self.exits[y]) for x in starts)
 
     def _pick(self, call: Node, nth: int, like: Node) -> Node:
         pick = self.graph.call_function(operator.getitem, (call, nth))

@@ -28,6 +28,8 @@ class Region:
     operand_count: int  # the other arguments are options
     changing: frozenset[int]  # the operands that a later node may overwrite
     shared: frozenset[int]  # those that code outside the graph can reach
+    backwards: frozenset[frozenset[int]]  # for each backward that may reach it, the results that get a gradient
+    apart: tuple[int, ...]  # the results that need an autograd node of their own
     is_lone: bool  # one operation, which PyTorch could run as well
     device: torch.device
     operations: tuple[str, ...]
@@ -81,7 +83,10 @@ class Region:
         key = is_transformed, internals.is_any_autocast_enabled(), *states
         if (builtin := self._training.get(key)) is None:
             builtin = self._training[key] = as_builtin(self.program, self._uses_in_training(operands, options))
-        return run(builtin, operands, options)
+        results = run(builtin, operands, options)
+        if self.apart:
+            return [internals.alias_with_own_version(y) if nth in self.apart else y for nth, y in enumerate(results)]
+        return results
 
     def _uses_in_training(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Uses:
         """Our backward reads operands where PyTorch's may read only later values. Others may overwrite those."""
@@ -89,8 +94,8 @@ class Region:
         unsafe = self.changing.union(place for place, x in tensors.items() if x.is_inference())
         if internals.is_transformed() or not internals.saved_tensor_hooks_allowed():
             return self.uses._replace(exposed=unsafe | self.shared)
-        if self.shared - unsafe:
-            unsafe |= self.shared - saved_by_pytorch(self.program, operands, options)
+        for results in self.backwards if self.shared - unsafe else ():
+            unsafe |= self.shared - saved_by_pytorch(self.program, operands, options, results)
         constant = frozenset(place for place, x in tensors.items() if not x.requires_grad)
         return self.uses._replace(exposed=unsafe, constant=constant) if unsafe else self.uses
 
