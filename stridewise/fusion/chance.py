@@ -15,7 +15,7 @@ from ..formula.random import random_bits
 from .elementwise import is_probability, like
 from .tensor_graph import Passed, Traced
 
-_BITS = 24  # of a draw, as many as fp32 holds
+_BITS = 24  # of a uniform number, as many as fp32 holds
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -25,19 +25,19 @@ def new_seed(device: torch.device) -> Tensor:
 
 
 def random_integers(input: Tensor, seed: Tensor, nth: int, is_coarse: bool) -> Tensor:
-    """As int32 laid out like the input. Coarse ones cost half as much, and take their lowest bits from a neighbour."""
+    """Any int32, laid out like the input. Coarse ones cost half as much, and take their low bits from a neighbour."""
     if internals.is_wrapper_subclass(input):  # which cannot meet an ordinary tensor
-        return (torch.rand_like(input, dtype=torch.float32) * 2**_BITS).int()
+        return (torch.rand_like(input, dtype=torch.float64) * 2**32).long().int()
     index = torch.arange(input.numel(), device=input.device).view(input.shape)
     bits = random_bits(16 if is_coarse else 32, seed + nth, index)
-    return torch.zeros_like(input, dtype=torch.int32) + (bits >> 32 - _BITS).int()
+    return torch.zeros_like(input, dtype=torch.int32) + bits.int()
 
 
 def add_random_integers(input: Traced, seed: Traced, nth: Passed, is_coarse: bool) -> Traced:
     graph, (shape, _, _, device) = input.graph, input.meta
     key = graph.operand(seed, shape, numbers.operand, torch.int64).value + graph.input(nth.place, torch.int64)
     bits = key.apply("random16" if is_coarse else "random32", graph.index(math.prod(shape), device))
-    return Traced(graph, like(input, torch.int32), bits.apply("rshift", 32 - _BITS).to(torch.int32))
+    return Traced(graph, like(input, torch.int32), bits.to(torch.int32))
 
 
 def scaled_where(input: Tensor, kept: Tensor, scale: float) -> Tensor:
@@ -58,9 +58,13 @@ Draw = Callable[[Tensor, bool], Tensor]  # `random_integers`, with the recording
 
 def _uniform(draw: Draw, like: Tensor, dtype: torch.dtype) -> Tensor:
     """In [0, 1). As in PyTorch, a half is rounded from fp32, and is 0 where that gives 1."""
+
+    def digits() -> Tensor:
+        return draw(like, False) & (2**_BITS - 1)
+
     if dtype == torch.float64:
-        return draw(like, False).double() * 2.0**-_BITS + draw(like, False).double() * 4.0**-_BITS
-    uniform = draw(like, False).float() * 2.0**-_BITS
+        return digits().double() * 2.0**-_BITS + digits().double() * 4.0**-_BITS
+    uniform = digits().float() * 2.0**-_BITS
     return uniform if dtype == torch.float32 else torch.where((half := uniform.to(dtype)) == 1, 0, half)
 
 
@@ -75,7 +79,8 @@ def dropout(draw: Draw, input: Tensor, p: float = 0.5, training: bool = True, in
         return input
     if not input.is_floating_point():
         raise RuntimeError(f"result type Float can't be cast to the desired output type {input.dtype}")
-    kept, scale = draw(input, True) >= round(p * 2**_BITS), 1 / (1 - p) if p < 1 else 0.0
+    lowest_kept = min(round(p * 2**32), 2**32 - 1) - 2**31
+    kept, scale = draw(input, True) >= lowest_kept, 1 / (1 - p) if p < 1 else 0.0
     result = handle_torch_function(scaled_where, (input, kept), input, kept, scale)
     return input.copy_(result) if inplace else result  # type: ignore[no-any-return]
 

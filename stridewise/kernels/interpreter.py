@@ -56,14 +56,6 @@ def extremum(x: Any, axis: Any, largest: Any) -> Any:
     return _wrap(data, x.dtype, data.shape)
 
 
-def sum_and_bits(x: Any, some: Any, every: Any, axis: Any) -> Any:
-    def reduced(function: Any, bits: Any) -> Any:
-        data = function.reduce(bits.handle.data, getattr(axis, "value", axis), keepdims=True)
-        return _wrap(data, bits.dtype, data.shape)
-
-    return tl.sum(x, axis, keep_dims=True), reduced(np.bitwise_or, some), reduced(np.bitwise_and, every)
-
-
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         special: dict[str, Any] = {"pow": np.power, "nearbyint": np.rint, "rsqrt": lambda x: 1 / np.sqrt(x)}

@@ -11,13 +11,12 @@ __all__ = [
     "extremum",
     "libdevice",
     "loop_bound",
-    "sum_and_bits",
 ]
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 if INTERPRETED:
-    from .interpreter import convert, device_assert, device_function, extremum, libdevice, loop_bound, sum_and_bits
+    from .interpreter import convert, device_assert, device_function, extremum, libdevice, loop_bound
 else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 
@@ -45,14 +44,3 @@ else:
     def extremum(x: tl.tensor, axis: tl.constexpr, largest: tl.constexpr) -> tl.tensor:  # type: ignore[misc]
         """Unlike `tl.max`, it keeps a NaN."""
         return tl.reduce(x, axis, _larger, True) if largest else tl.reduce(x, axis, _smaller, True)
-
-    @triton.jit
-    def _add_or_and(  # type: ignore[no-untyped-def]
-        a_sum, a_some, a_every, b_sum, b_some, b_every
-    ):
-        return a_sum + b_sum, a_some | b_some, a_every & b_every
-
-    @triton.jit
-    def sum_and_bits(x: tl.tensor, some: tl.tensor, every: tl.tensor, axis: tl.constexpr) -> tl.tuple:  # type: ignore[misc]
-        """A sum, an `or` and an `and` in one exchange between threads."""
-        return tl.reduce((x, some, every), axis, _add_or_and, True)

@@ -5,10 +5,13 @@ Statistics keep both sides of the tile, with size 1 along those that are reduced
 
 import triton.language as tl
 
-from .arguments import Reduction, RowPass, RowTerm, TileAxis
+from .arguments import Reduction, RowPass, TileAxis
 from .arithmetic import divide, maximum, minimum
 from .indexing import Known, Program, Tile, load_at, load_tile, offset, store, tile_at
-from .language import device_function, extremum, libdevice, loop_bound, sum_and_bits
+from .language import device_function, extremum, libdevice, loop_bound
+
+_INFINITY = tl.constexpr(float("inf"))
+_MEAN_ERROR = tl.constexpr(2.0**-8)  # a bound on the relative error of a tile's mean of equal values
 
 
 @device_function
@@ -138,15 +141,15 @@ def _reduce_tiles(
             term = terms[nth][t]
             if row_pass.terms[t].exp is not None:
                 term = _exp(term - totals[t - 1], row_pass.terms[t].exp)
-            elif row_pass.terms[t].kind == "squares":
-                term = (term - totals[t - 1]) * (term - totals[t - 1])
             own += (term,)
         if row_pass.terms[t].kind == "count":
             total = _as_statistic(count, masks[0], row_pass.terms[t].dtype, SIDE)
         elif row_pass.terms[t].kind == "centre":
-            total = _centre(own, masks, totals[t - 1], SIDE)
+            total, squares = _moments(own, masks, totals[t - 1], SIDE)
+        elif row_pass.terms[t].kind == "squares":
+            total = squares
         else:
-            total = _total(own, masks, row_pass.terms[t], SIDE)
+            total = _total(own, masks, row_pass.terms[t].kind, row_pass.terms[t].identity, SIDE)
         totals += (total,)
     return totals
 
@@ -157,37 +160,39 @@ def _as_statistic(x: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, SIDE: tl.c
 
 
 @device_function
-def _total(tiles: tl.tuple, masks: tl.tuple, term: RowTerm, SIDE: tl.constexpr) -> tl.tensor:
-    identity = tl.full([], term.identity, term.dtype)
-    total = _reduce(tl.where(masks[0], tiles[0], identity), SIDE, term.kind)
+def _total(
+    tiles: tl.tuple, masks: tl.tuple, KIND: tl.constexpr, IDENTITY: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tensor:
+    identity = tl.full([], IDENTITY, tiles[0].dtype)
+    total = _reduce(tl.where(masks[0], tiles[0], identity), SIDE, KIND)
     if len(tiles) == 2:
-        total = _combined(total, _reduce(tl.where(masks[1], tiles[1], identity), SIDE, term.kind), term.kind)
-    if term.kind == "peak":  # whose identity is the lowest finite number
+        total = _combined(total, _reduce(tl.where(masks[1], tiles[1], identity), SIDE, KIND), KIND)
+    if KIND == "peak":  # whose identity is the lowest finite number
         total = minimum(maximum(total, identity), -identity)
     return total
 
 
 @device_function
-def _centre(tiles: tl.tuple, masks: tl.tuple, count: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    """The mean, or the value itself if all are equal: then each bit that is set in some is set in every one."""
-    total, some, every = _sum_and_bits(tiles[0], masks[0], SIDE)
-    if len(tiles) == 2:
-        edges = _sum_and_bits(tiles[1], masks[1], SIDE)
-        total, some, every = total + edges[0], some | edges[1], every & edges[2]
-    return tl.where(some == every, some.to(total.dtype, bitcast=True), divide(total, tl.maximum(count, 1)))
-
-
-@device_function
-def _sum_and_bits(x: tl.tensor, mask: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
-    x = tl.where(mask, x, tl.zeros_like(x))
-    bits = x.to(tl.int64 if x.dtype.is_fp64() else tl.int32, bitcast=True)
-    return sum_and_bits(x, bits, bits | tl.where(mask, 0, -1).to(bits.dtype), SIDE)
+def _moments(tiles: tl.tuple, masks: tl.tuple, count: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """The centre, and the sum of the squared distances from it."""
+    centre = divide(_total(tiles, masks, "sum", 0, SIDE), tl.maximum(count, 1))
+    each: tl.tuple = ()
+    for nth in tl.static_range(len(tiles)):
+        each += ((tiles[nth] - centre) * (tiles[nth] - centre),)
+    squares = _total(each, masks, "sum", 0, SIDE)
+    # Only a row whose spread could be the error of its mean may hold equal values. Other tiles skip the search.
+    error = centre * _MEAN_ERROR
+    is_spread = (squares > error * error * count) | (centre == 0)
+    if tl.min(is_spread.to(tl.int32)) == 0:
+        highest = _total(tiles, masks, "amax", -_INFINITY, SIDE)
+        are_equal = highest == _total(tiles, masks, "amin", _INFINITY, SIDE)
+        centre, squares = tl.where(are_equal, highest, centre), tl.where(are_equal, highest - highest, squares)
+    return centre, squares
 
 
 @device_function
 def _reduce(x: tl.tensor, SIDE: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    IS_SUM: tl.constexpr = KIND == "sum" or KIND == "squares"
-    return tl.sum(x, SIDE, keep_dims=True) if IS_SUM else extremum(x, SIDE, KIND != "amin")
+    return tl.sum(x, SIDE, keep_dims=True) if KIND == "sum" else extremum(x, SIDE, KIND != "amin")
 
 
 @device_function
