@@ -32,7 +32,7 @@ FUSED = [
 ]
 SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40
-REFUSED = ("a matrix norm", "`where` of a condition alone", "that requires grad")
+REFUSED = ("a matrix norm", "`where` of a condition alone", "that requires grad", "a move to")
 
 
 def detached(value):
@@ -111,6 +111,8 @@ def is_full_or_skip(request, op, dtype):
 
 def takes_kernels(sample):
     values = (sample.input, *sample.args, *sample.kwargs.values())
+    if DEVICE == "cuda" and not any(x.is_cuda for x in tensors_in(values)):  # numbers alone give a result on the CPU
+        return False
     return all(
         x.dtype in SUPPORTED
         if torch.is_tensor(x)
