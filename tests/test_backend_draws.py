@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
 
-from .helpers import DEVICE, assert_equal, compiled, randn
+from .helpers import DEVICE, assert_equal, compiled, other_work, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -48,6 +48,20 @@ def at_rest(x):
 def test_the_draws_are_pytorchs(launches, function):
     check(function)
     assert len(launches) == 2 if function is at_rest else launches
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_region_applies_pytorchs_mask_and_sums_the_bias_gradient(launches, dtype):
+    def function(x):
+        return F.dropout(torch.addmm(bias, x, weight).view(4, 4, 8), 0.1).view(16, 8) + x
+
+    x, weight, bias = (randn(*shape, dtype=dtype, grad=True) for shape in [(16, 8), (8, 8), (8,)])
+    got, wanted = ((torch.manual_seed(1), run(x))[1] for run in (compiled(function), function))
+    assert len(launches) == 1 and torch.equal(got == x, wanted == x)
+    assert_close(got, wanted, rtol=0, atol=16 * torch.finfo(dtype).eps)
+    seed = torch.ones_like(x)
+    assert not other_work(lambda: torch.autograd.grad(got, bias, seed, retain_graph=True))
+    assert_close(*(torch.autograd.grad(y, bias, seed) for y in (got, wanted)))
 
 
 def test_a_rate_that_changes():

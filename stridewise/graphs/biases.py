@@ -5,7 +5,7 @@ and values, it is the backward that joins their gradients.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +23,13 @@ from .memory import Buffer
 from .nodes import concrete, example, function_of, name_of, needs_gradient, retarget
 from .policy import reason_to_leave
 from .region import are_small
-from .roles import Role, Verdict, decide, role, verdict
+from .roles import Role, Verdict, decide, only_feeds_regions, role, verdict
 
 _MAX_PIECES = 8
 
 
-def take_bias_gradient(node: Node, buffer: Buffer) -> None:
-    """If the node is a dense layer."""
+def take_bias_gradient(node: Node, buffer: Buffer, masks: Container[Node]) -> None:
+    """If the node is a dense layer. `masks` may read its result too, through `before_bias_gradient`."""
     if node.target is functional.linear and len(node.args) + len(node.kwargs) == 3 and len(node.args) >= 2:
         *factors, bias = (*node.args, *node.kwargs.values())
     elif function_of(node) in (torch.addmm, Tensor.addmm) and len(node.args) == 3 and not node.kwargs:
@@ -43,7 +43,7 @@ def take_bias_gradient(node: Node, buffer: Buffer) -> None:
         step = node.graph.call_function(with_bias_gradient, (node, bias))
     step.meta = {key: x for key, x in node.meta.items() if x is not verdict(node)}
     is_known = role(step) is Role.COMPUTES
-    if is_known and readers and _only_feeds_regions(node):
+    if is_known and readers and only_feeds_regions(node, masks):
         step.replace_input_with(bias, _hold_back(node, bias, factors, may_leave_small=False))
         for reader in readers:
             reader.replace_input_with(node, step)
@@ -55,6 +55,19 @@ def take_bias_gradient(node: Node, buffer: Buffer) -> None:
         retarget(split, _in_pieces, split.args[0], _hold_back(node, bias, factors, may_leave_small=True), pieces)
         for changed in (split, *split.users):
             decide(changed, Verdict(Role.READS))
+
+
+def before_bias_gradient(node: Node) -> Node:
+    """A node with the same values, which waits for no region if this is a view of a dense layer's result."""
+    if node.target is with_bias_gradient:
+        return node.all_input_nodes[0]
+    if role(node) is not Role.VIEWS:
+        return node
+    base = node.all_input_nodes[0]
+    if (earlier := before_bias_gradient(base)) is base:
+        return node
+    with node.graph.inserting_before(node):
+        return node.graph.node_copy(node, lambda x: earlier if x is base else x)
 
 
 def _hold_back(product: Node, bias: Node, factors: Sequence[Any], may_leave_small: bool) -> Node:
@@ -108,7 +121,3 @@ def _split_of(node: Node) -> Node | None:
 def _is_fixed(size: Any, value: float) -> bool:
     """Whether it has this value in every call."""
     return type(size) is int and size == value
-
-
-def _only_feeds_regions(node: Node) -> bool:
-    return all(role(x) is Role.COMPUTES or (role(x) is Role.VIEWS and _only_feeds_regions(x)) for x in node.users)

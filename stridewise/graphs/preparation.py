@@ -13,8 +13,9 @@ from ..formula.shapes import is_dense
 from ..fusion.chance import new_seed
 from ..fusion.operands import tensors_in
 from ..fusion.spellings import READS_ONLY_METADATA
-from .biases import take_bias_gradient
+from .biases import before_bias_gradient, take_bias_gradient
 from .draws import seeded
+from .dropout import split_dropout
 from .memory import aliased_inputs, buffers
 from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, retarget
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
@@ -32,9 +33,12 @@ def prepare(graph: Graph) -> None:
     for node in list(graph.nodes):
         _add_seed(node)
     _drop_unused(graph)
+    masks = dict.fromkeys(filter(None, map(split_dropout, list(graph.nodes))))
     memory = buffers(graph)
     for node in list(graph.nodes):
-        take_bias_gradient(node, memory[node])
+        take_bias_gradient(node, memory[node], masks)
+    for mask in masks:
+        mask.update_arg(0, before_bias_gradient(mask.all_input_nodes[0]))
     _unshare_views(graph)
 
 

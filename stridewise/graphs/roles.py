@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
 
 _UNKNOWN = "it is not among the operations that fuse"
 _HAS_EFFECTS = "it may write to a tensor or have other effects"
-_DRAWS = "it draws random numbers, which must be PyTorch's"
+DRAWN_BY_PYTORCH = Verdict(Role.READS, "it draws random numbers, which must be PyTorch's")
 _BAD_ARGUMENTS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
 _verdicts: Section[Verdict] = Section(1)
 
@@ -63,6 +63,14 @@ def role(node: Node) -> Role:
     return verdict(node).role
 
 
+def only_feeds_regions(node: Node, others: Container[Node] = ()) -> bool:
+    """Whether all that read it or its views are steps of regions, or among these others."""
+    return all(
+        x in others or role(x) is Role.COMPUTES or (role(x) is Role.VIEWS and only_feeds_regions(x, others))
+        for x in node.users
+    )
+
+
 def _judge(node: Node) -> Verdict:
     if node.op in ("placeholder", "get_attr"):
         return Verdict(Role.GIVEN)
@@ -73,7 +81,7 @@ def _judge(node: Node) -> Verdict:
     if function is not None and _is_known(function) and _gives_tensors(node):
         found = _tried(node, function in DRAWS or is_own_draw(function))
         if found.draws and not is_own_draw(function):
-            found = Verdict(Role.READS, _DRAWS)
+            found = DRAWN_BY_PYTORCH
         if found.role is not Role.READS:
             return found
         reason = found.reason
