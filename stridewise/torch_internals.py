@@ -33,6 +33,7 @@ tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 # Entering a function mode without the Python frames of a `with` block.
 push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
+count_function_modes = torch._C._len_torch_function_stack
 # Much quicker than asking about one device.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # False inside a custom `Function`'s forward, where `no_grad` leaves it alone.

@@ -1,10 +1,12 @@
 """A fused function runs on every call, so what it reads, keeps and changes is as for the plain function."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import gc
 import io
+import itertools
 import pickle
 import random
 import sys
@@ -492,3 +494,30 @@ def test_casts_and_views_do_not_count_towards_the_limit():
 
     with sw.backend("eager"):
         assert_close(sw.fuse(function)(x := randn(3), x), function(x, x))
+
+
+@pytest.mark.no_kernels
+def test_an_interrupt_anywhere_in_the_function_leaves_the_modes_as_they_were():
+    @sw.fuse
+    def function(x, countdown):
+        def interrupt(frame, event, argument):
+            if event in ("call", "return") and next(countdown, None) is None:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            with torch.no_grad():
+                y = x.sin() * 2
+        finally:
+            sys.setprofile(None)
+        return x + y
+
+    x = torch.ones(3, requires_grad=True)
+    with sw.backend("eager"):
+        function(x, itertools.count())
+        for events in itertools.count():
+            with contextlib.suppress(KeyboardInterrupt):
+                function(x, iter(range(events)))
+                break
+            assert torch.is_grad_enabled() and not torch.overrides.has_torch_function((x,))
+    assert events > 20

@@ -1,6 +1,8 @@
 """Writes inside `fuse`: to arguments, captured tensors and their views, in the plain function's order."""
 
 import copy
+import cProfile
+import pstats
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import stridewise as sw
+from stridewise import cache
 from stridewise.kernels import compiler
 
 from .helpers import DEVICE, assert_equal, doubles, other_work, positive, randn, tensor, value_and_gradients
@@ -162,6 +165,35 @@ def test_pytorchs_own_optimizers(launches, name):
         steps[1]()
         assert_close(ours.state_dict(), theirs.state_dict())
     assert len(launches) == 2
+
+
+@pytest.mark.no_kernels
+@pytest.mark.parametrize("name", ["AdamW", "Adam"])
+def test_an_optimizer_of_many_parameters_takes_linear_time(name):
+    def python_calls(count):
+        ours, theirs = ([torch.nn.Parameter(p.clone()) for p in rows] for rows in [randn(count, 4)] * 2)
+        steps = [getattr(torch.optim, name)(own, weight_decay=0.1, foreach=False).step for own in (ours, theirs)]
+        for p, q in zip(ours, theirs, strict=True):
+            p.grad, q.grad = [randn(4)] * 2
+        cache.clear()
+        with cProfile.Profile() as profile, sw.backend("eager"):
+            for _ in range(2):
+                sw.fuse(steps[0])()
+        for _ in range(2):
+            steps[1]()
+        assert_close(ours, theirs)
+        return pstats.Stats(profile).total_calls
+
+    python_calls(1)
+    assert python_calls(140) < 7.2 * python_calls(20)  # 140 have more operations than one value may
+
+
+def test_an_optimizers_parameters_of_one_shape_share_a_kernel(launches):
+    parameters = [randn(4, grad=True) for _ in range(5)]
+    for p in parameters:
+        p.grad = randn(4)
+    sw.fuse(torch.optim.AdamW(parameters, foreach=False).step)()
+    assert len(launches) == 5 and len({compiler.variant(launch, False) for launch in launches}) == 1
 
 
 def test_what_needs_a_written_value_sees_it(backend):

@@ -1,5 +1,7 @@
 """Builds the graph of tensors for a path of the tree. A recording needs one only when it leaves the known paths."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from .refusal import BadArguments, Unknown
 from .rounding import JUMPING_FUNCTIONS
 from .spellings import KNOWN, name_of
 from .tensor_graph import Meta, Passed, TensorGraph, Traced
-from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots
+from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots, slots_of
 from .views import detach
 
 
@@ -37,17 +39,20 @@ class Builder:
     def __init__(
         self, node: Node, inputs: Sequence[Any], grad: bool, visible: Sequence[Visible] = (), lines: Sequence[str] = ()
     ) -> None:
-        self.graph, self.node, self.calls = TensorGraph(), ROOT, 0
+        self.graph, self.node = TensorGraph(), ROOT
+        self.is_stale = False  # whether earlier calls compute a value that has since become an input
         self._grad = grad  # the caller's mode
         self.values: list[Any] = []  # by slot
         self.real_steps: dict[int, int] = {}  # of the visible tensors, by slot
         self._visible, self._lines = visible, lines
         self._added: list[_Added] = []
         self._slots: dict[Any, int] = {}
+        self._aliases: dict[Traced, int] = {}  # by each root, the slots that share its memory
+        self._behind: dict[Traced, int] = {}  # by each root, a bit for each operation that leads to its values
         self._settled = given_slots([earlier for earlier in node.path() if not earlier.metas])
         self.catch_up(node, inputs)
 
-    def rebuilt(self, inputs: Sequence[Any], visible: Sequence[Visible]) -> "Builder":
+    def rebuilt(self, inputs: Sequence[Any], visible: Sequence[Visible] = ()) -> "Builder":
         return Builder(self.node, inputs, self._grad, visible, [call.line for call in self._added])
 
     def last_change(self, slot: int) -> int:
@@ -58,8 +63,12 @@ class Builder:
 
     def differentiates(self, root: Traced, since: int) -> bool:
         """Whether a later torch call reads its memory with gradients on."""
-        slots = sum(1 << slot for slot, x in enumerate(self.values) if isinstance(x, Traced) and x.root is root)
-        return any(call.grad and call.reads & slots for call in self._added[since:])
+        return any(call.grad and call.reads & self._aliases[root] for call in self._added[since:])
+
+    def operations_behind(self, slots: int) -> int:
+        """A bit for each that leads to the values in these slots. Casts, views and reductions do not count."""
+        roots = (x.root for x in map(self.values.__getitem__, slots_of(slots)) if isinstance(x, Traced))
+        return functools.reduce(operator.or_, (self._behind.get(root, 0) for root in roots), 0)
 
     def catch_up(self, node: Node, inputs: Sequence[Any]) -> None:
         for earlier in node.path(self.node):
@@ -69,6 +78,10 @@ class Builder:
             else:
                 for place, meta in zip(earlier.places, earlier.metas, strict=False):
                     self._slot(self._input(place, meta, inputs[place]))
+                for slot, place in given_slots([earlier]).items():
+                    if not earlier.metas and slot not in self._settled:
+                        self.values[slot] = self._placed(self.graph.tensor(place, self.values[slot].meta), slot)
+                        self.is_stale = True
             self.node = earlier
 
     def extend(self, call: TorchCall, reads: int, inputs: Sequence[Any], line: str) -> Node:
@@ -101,16 +114,16 @@ class Builder:
                 if isinstance(returned, tuple)
                 else self._detached(returned)
             )
-        self.calls += spelling.passes_numbers  # casts, views and reductions are free
         result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
         metas = tuple([x.meta for x in self.values[parent.slots :]])
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
         node.container = type(returned)
-        changed = node.new_slots
-        if writes := graph.written[earlier_writes:]:
-            changed |= sum(
-                1 << slot for slot, x in enumerate(self.values) if isinstance(x, Traced) and x.root in writes
-            )
+        writes = graph.written[earlier_writes:]
+        changed = functools.reduce(operator.or_, (self._aliases.get(root, 0) for root in writes), node.new_slots)
+        behind = self.operations_behind(reads) | spelling.passes_numbers << len(self._added)
+        computed = [x for x in self.values[parent.slots :] if isinstance(x, Traced) and not x.is_input]
+        self._behind |= dict.fromkeys(computed + writes, behind)
+        node.real, node.ever_read = parent.real, parent.ever_read | reads
         node.dependent |= changed if reads & parent.dependent else 0
         node.pending = parent.pending | (changed if writes or reads & parent.pending else 0)
         self._added.append(_Added(reads, call.grad, line, node.slots, writes))
@@ -134,6 +147,11 @@ class Builder:
         if value is None or value not in self._slots:
             if (place := self._settled.get(len(self.values))) is not None:
                 value = self.graph.tensor(place, value.meta)
-            self._slots[value] = len(self.values)
-            self.values.append(value)
+            self.values.append(self._placed(value, len(self.values)))
         return self._slots[value]
+
+    def _placed(self, value: Any, slot: int) -> Any:
+        self._slots[value] = slot
+        if isinstance(value, Traced):
+            self._aliases[value.root] = self._aliases.get(value.root, 0) | 1 << slot
+        return value

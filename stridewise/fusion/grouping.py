@@ -9,6 +9,7 @@ from ..formula.shapes import Shape
 from .tensor_graph import Reduced, TensorGraph, Whole
 
 _MAX_BLOCKS = 4  # of a larger result. Each is another copy of its steps, and more leave too few threads their registers
+_MAX_UNRELATED = 8  # results of one shape. Beyond that, those that read no common tensor get calls of their own
 
 
 class Group(NamedTuple):
@@ -32,7 +33,28 @@ def grouped(graph: TensorGraph, outputs: Sequence[Whole], may_stack: bool) -> li
                 break
         else:
             groups.append(Group(alike))
-    return sorted(groups, key=lambda group: outputs.index(group.outputs[0]))
+    order = {y: nth for nth, y in enumerate(outputs)}
+    groups = [part for group in groups for part in _related(graph, group)]
+    return sorted(groups, key=lambda group: order[group.outputs[0]])
+
+
+def _related(graph: TensorGraph, group: Group) -> list[Group]:
+    """Such as an optimizer's writes for each parameter, which would otherwise make a huge kernel for each shape."""
+    if len(group.outputs) <= _MAX_UNRELATED or not _has_one_shape(group):
+        return [group]
+    parts: dict[int, list[Whole]] = {}  # by the last result of each
+    joined: dict[int, int] = {}  # by a result: the later one whose part took over its own
+    readers: dict[int, int] = {}  # by an input's step: the last result that reads it
+    for nth, y in enumerate(group.outputs):
+        parts[nth] = [y]
+        for index in _behind(graph, [y]):
+            if graph.steps[index].op == "input" and graph.varies(index) and graph.described[index].meta.shape:
+                other, readers[index] = readers.get(index, nth), nth
+                while other in joined:
+                    other = joined[other]
+                if other != nth:
+                    parts[nth], joined[other] = parts.pop(other) + parts[nth], nth
+    return [group._replace(outputs=outputs) for outputs in parts.values()]
 
 
 def _are_statistics(outputs: Sequence[Whole], reduced: Reduced, host: Group) -> bool:
@@ -65,8 +87,10 @@ def _has_one_shape(group: Group) -> bool:
 
 def _behind(graph: TensorGraph, outputs: Sequence[Whole]) -> set[int]:
     """The steps that they depend on."""
-    steps = {y.step for y in outputs}
-    for index in range(max(steps), -1, -1):
-        if index in steps:
-            steps.update(graph.steps[index].args)
+    steps: set[int] = set()
+    pending = [y.step for y in outputs]
+    while pending:
+        if (index := pending.pop()) not in steps:
+            steps.add(index)
+            pending += graph.steps[index].args
     return steps

@@ -18,7 +18,7 @@ from .operands import tensors_in
 from .refusal import custom_function, refuse, refuse_without_grad
 from .spellings import name_of
 from .stand_ins import StandIn
-from .tree import Node, given_values, replay
+from .tree import Node, given_values, mask_of, replay, slots_of
 
 if TYPE_CHECKING:
     from .recording import Recording
@@ -51,15 +51,17 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
         return recording.journal.call(func, args, kwargs)
-    check_addresses(recording)
     make_writes_seen(recording, tensors)
     settle(recording)
     written = surely_written(func, args, kwargs)
     with internals.without_torch_functions():
-        read = _still_needed(recording)
-        if any(_share_storage(x, y) for x in written for y in read):
+        check_addresses(recording, slots_of(overwritten := _sharing(recording, written)))
+        if _still_needed(recording, overwritten):
             _run_everything(recording)
-            read = [x for x in _still_needed(recording) if not any(_share_storage(x, y) for y in written)]
+        # Beyond the memory of its operands, a call can reach only gradients, or what a wrapper hides.
+        may_reach_all = name_of(func) == "backward" or None in map(_storage, tensors)
+        reached = recording.node.real if may_reach_all else _sharing(recording, tensors)
+        read = _still_needed(recording, reached & ~_sharing(recording, written))
         versions = list(map(internals.version, read))
     result = recording.journal.call(func, args, kwargs)
     with internals.without_torch_functions():
@@ -70,11 +72,11 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     return result
 
 
-def check_addresses(recording: "Recording") -> None:
+def check_addresses(recording: "Recording", slots: Iterable[int]) -> None:
     """No torch function mode sees `set_` or `swap_tensors`, after which a kernel would misread the tensor."""
     with internals.without_torch_functions():
-        for slot, address in recording.addresses.items():
-            if recording.real[slot].data_ptr() != address:
+        for slot in slots:
+            if slot in recording.addresses and recording.real[slot].data_ptr() != recording.addresses[slot]:
                 refuse("a change of a tensor's storage, as by `set_`, after the function has read it")
 
 
@@ -106,9 +108,8 @@ def depends_on_arguments(recording: "Recording", tensors: Sequence[Tensor]) -> b
 
 def settle(recording: "Recording") -> None:
     """Turn each stand-in that is still in use, and does not depend on the arguments, into the real tensor."""
-    unsettled = recording.node.dependent | recording.node.pending
-    if slots := [slot for slot in recording.held() if not unsettled >> slot & 1]:
-        values = _make_real(recording, slots, _computing(recording, _mask(slots)), dict(recording.real))
+    if slots := recording.unsettled():
+        values = _make_real(recording, slots, _computing(recording, mask_of(slots)), dict(recording.real))
         recording.add_settled({slot: values[slot] for slot in slots})
 
 
@@ -119,13 +120,14 @@ def make_writes_seen(recording: "Recording", tensors: Sequence[Tensor]) -> None:
 
 def keep_stored(recording: "Recording", returned: Sequence[Tensor]) -> None:
     """At the end: what the function has stored away must become real, if it does not depend on the arguments."""
-    stored = _mask(recording.held()) & ~_slots(recording, returned) & ~recording.node.dependent
+    stored = mask_of(recording.held()) & ~_slots(recording, returned) & ~recording.node.dependent
     if stored and (stored & recording.node.pending or _sees_pending_writes(recording, ())):
         _run_everything(recording)
 
 
 def _run_everything(recording: "Recording") -> None:
     """In PyTorch, in the function's order. The recording starts afresh."""
+    check_addresses(recording, recording.addresses)
     node, first = recording.node, recording.root.slots
     held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
     values = _make_real(recording, held, node.path(), given_values(node.path(), recording.inputs))
@@ -152,49 +154,63 @@ def _sees_pending_writes(recording: "Recording", tensors: Sequence[Tensor]) -> b
         return False
     if _slots(recording, tensors) & node.pending:
         return True
-    held = _mask(recording.held()) & ~(node.dependent | node.pending)
-    read = functools.reduce(operator.or_, (earlier.reads for earlier in _computing(recording, held)), 0)
-    given = given_values(node.path(), recording.inputs)
-    seen = [x for x in tensors if type(x) is not StandIn] + [x for slot, x in given.items() if read >> slot & 1]
+    read = _reads(_computing(recording, mask_of(recording.unsettled())))
+    seen = [x for x in tensors if type(x) is not StandIn] + [_given(recording, x) for x in slots_of(read & node.real)]
     with internals.without_torch_functions():
-        return any(_share_storage(x, y) for slot, y in given.items() if node.pending >> slot & 1 for x in seen)
+        return bool(_sharing(recording, seen) & node.pending)
 
 
-def _mask(slots: Iterable[int]) -> int:
-    return sum(1 << slot for slot in set(slots))
+def _reads(path: Iterable[Node]) -> int:
+    return functools.reduce(operator.or_, (node.reads for node in path), 0)
 
 
 def _slots(recording: "Recording", tensors: Sequence[Tensor]) -> int:
     """Of those that have one."""
     known = (recording.slot_of(x) if type(x) is StandIn else recording.slots.get(id(x)) for x in tensors)
-    return _mask(slot for slot in known if slot is not None)
+    return mask_of(slot for slot in known if slot is not None)
 
 
 def _computing(recording: "Recording", slots: int) -> list[Node]:
     """The calls that lead from real tensors to these slots."""
-    nodes, real = [], _mask(recording.real)
-    for node in reversed(recording.node.path()):
-        if slots & node.new_slots & ~real:
+    nodes, real = [], recording.node.real
+    node: Any = recording.node
+    while slots := slots & ~real:
+        if slots & node.new_slots:
             nodes.append(node)
-            slots |= node.reads
+            slots = slots & ~node.new_slots | node.reads
+        node = node.parent
     return nodes[::-1]
 
 
-def _still_needed(recording: "Recording") -> list[Tensor]:
-    """The real tensors that the kernels may have yet to read."""
+def _still_needed(recording: "Recording", slots: int) -> list[Tensor]:
+    """Of the real tensors in these slots, those that the kernels may have yet to read."""
     node = recording.node
+    if not slots & (node.dependent | node.pending | node.ever_read):
+        return []
     if node.needed is None:  # the path decides it, so a repeated call need not walk that
-        slots = node.dependent | node.pending
-        for earlier in node.path():
-            slots |= earlier.reads if earlier.reads & (earlier.dependent | earlier.pending) else 0
-        for earlier in _computing(recording, slots):
-            slots |= earlier.reads
-        node.needed = tuple(slot for slot in recording.real if slots >> slot & 1)
-    return tensors_in(recording.inputs[: recording.root.inputs]) + [recording.real[slot] for slot in node.needed]
+        needed = node.dependent | node.pending | _reads(x for x in node.path() if x.reads & (x.dependent | x.pending))
+        node.needed = needed | _reads(_computing(recording, needed))
+    return tensors_in([_given(recording, slot) for slot in slots_of(slots & node.needed)])
 
 
-def _share_storage(a: Tensor, b: Tensor) -> bool:
+def _given(recording: "Recording", slot: int) -> Any:
+    return recording.inputs[slot] if slot < recording.root.slots else recording.real[slot]
+
+
+def _sharing(recording: "Recording", tensors: Sequence[Tensor]) -> int:
+    """The real slots that share a storage with these. Each is looked at once, so that many calls take linear time."""
+    memory = recording.memory
+    for slot in slots_of(recording.node.real & ~recording.indexed):
+        if isinstance(x := _given(recording, slot), Tensor):
+            for key in (id(x), _storage(x)):
+                memory[key] = memory.get(key, 0) | 1 << slot
+    recording.indexed = recording.node.real
+    keys = {key for x in tensors for key in (id(x), _storage(x))} - {None}
+    return functools.reduce(operator.or_, (memory.get(key, 0) for key in keys), 0)
+
+
+def _storage(x: Tensor) -> torch.UntypedStorage | None:
     try:
-        return a is b or a.untyped_storage() is b.untyped_storage()
+        return x.untyped_storage()
     except RuntimeError:  # sparse and wrapped tensors have none
-        return False
+        return None

@@ -17,7 +17,13 @@ from ..cache import Section
 from ..formula.call import CPU
 from ..formula.dtypes import number_dtype
 from ..formula.numbers import is_large
-from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled, pop_function_mode, push_function_mode
+from ..torch_internals import (
+    count_function_modes,
+    is_any_autocast_enabled,
+    is_forward_grad_enabled,
+    pop_function_mode,
+    push_function_mode,
+)
 from . import independent
 from .builder import Builder
 from .chance import new_seed, random_integers
@@ -29,11 +35,11 @@ from .rewrites import DRAWS, REWRITES
 from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
 from .stand_ins import ENDED, METADATA, StandIn
 from .tensor_graph import Meta
-from .tree import LARGE, NESTED, NOT_RECORDED, ROOT, Node, Pattern, TorchCall, nodes
+from .tree import LARGE, NESTED, NOT_RECORDED, ROOT, Node, Pattern, TorchCall, nodes, slots_of
 
 V = TypeVar("V")
 
-MAX_OPERATIONS = 1000
+MAX_OPERATIONS = 1000  # that lead to one value
 _CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
 _OF_THE_OBJECT = ("__repr__", "grad", "requires_grad", "is_leaf")  # these need no values that are still to come
 _known_node, _known_spelling = nodes.get, KNOWN.get
@@ -89,11 +95,14 @@ class Recording(TorchFunctionMode):
         self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
         self.kept: list[Tensor] = []  # so that their ids stay theirs
         self.addresses: dict[int, int] = {}  # of the ordinary tensors in `real` when they were met, by slot
+        self.memory: dict[Any, int] = {}  # the real slots by their storage; see `independent._sharing`
+        self.indexed = 0  # the slots in that
         self.journal = Journal()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        push_function_mode(self)
+        modes = count_function_modes()
         try:
+            push_function_mode(self)
             return function(*args, **kwargs)
         except ValueError as error:  # `vmap` wraps a stand-in in C++, unseen, and fails to find its dimension
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -101,7 +110,8 @@ class Recording(TorchFunctionMode):
                 refuse("`vmap` inside the function: apply it to the fused function", frame)
             raise
         finally:
-            pop_function_mode()
+            while count_function_modes() > modes:  # an interrupt may leave this mode on the stack twice, or not at all
+                pop_function_mode()
 
     def end(self) -> None:
         """A stand-in that the function has stored away becomes real if it can, and is never used again."""
@@ -111,14 +121,21 @@ class Recording(TorchFunctionMode):
                 vars(self.release(slot))["recording"] = ENDED
         self.inputs, self.nested, self.builder, self.level, self.is_traced = [], (), None, 0, False
         self.journal = Journal()
-        if self.real or self.kept or self.draws:
+        if self.real or self.kept or self.draws or self.indexed:
             self.slots, self.real, self.addresses, self.draws, self.kept = {}, {}, {}, {}, []
+            self.memory, self.indexed = {}, 0
         _idle.append(self)
 
     def held(self) -> list[int]:
         """The slots whose stand-ins something else refers to."""
         stand_ins = self.stand_ins
         return [slot for slot in range(self.node.slots) if getrefcount(stand_ins[slot]) > _UNHELD]
+
+    def unsettled(self) -> list[int]:
+        """The held slots that PyTorch could compute now, since no argument or write that was put off leads to them."""
+        node, stand_ins = self.node, self.stand_ins
+        slots = slots_of((1 << node.slots) - 1 & ~(node.real | node.dependent | node.pending))
+        return [slot for slot in slots if getrefcount(stand_ins[slot]) > _UNHELD]
 
     def release(self, slot: int) -> StandIn:
         released, self.stand_ins[slot] = self.stand_ins[slot], StandIn.make(self, slot)
@@ -232,6 +249,7 @@ class Recording(TorchFunctionMode):
         self.kept += dependent
         self.nested = {*self.nested, *map(id, dependent)}
         self.node, self.builder, self.slots, self.real, self.addresses = self.root, None, {}, {}, {}
+        self.memory, self.indexed = {}, 0
         del self.inputs[self.root.inputs :]
 
     def _pattern(self, x: Any, spelling: Spelling, numbers: list[Any]) -> Pattern:
@@ -282,7 +300,6 @@ class Recording(TorchFunctionMode):
         self.inputs += values
         self.real |= tensors
         self.slots |= {id(tensor): slot for slot, tensor in tensors.items()}
-        self.builder = None
 
     def described(self, x: Any) -> Any:
         """In place of a signature."""
@@ -297,6 +314,13 @@ class Recording(TorchFunctionMode):
         return Meta(tuple(x.shape), x.stride(), x.dtype, x.device)
 
     def built(self) -> Builder:
+        """The graph of the whole path."""
+        if self._builder().is_stale:
+            self.builder = self._builder().rebuilt(self.inputs)
+        return self._builder()
+
+    def _builder(self) -> Builder:
+        """One that can add the next call."""
         if self.builder is None:
             self.builder = Builder(self.node, self.inputs, self.grad)
         elif self.builder.node is not self.node:
@@ -307,7 +331,7 @@ class Recording(TorchFunctionMode):
         """Decide about a call that no run has made at this point."""
         call = TorchCall(*key[1:])
         reads = call.reads
-        real = {slot: x for slot, x in self.real.items() if reads >> slot & 1}
+        real = {slot: self.real[slot] for slot in slots_of(reads) if slot in self.real}
         is_dependent = reads & self.node.dependent
         if self.forward_grad > call.forward_grad:
             return refuse_without_grad() if is_dependent else keep(nodes, key, NOT_RECORDED)
@@ -319,9 +343,9 @@ class Recording(TorchFunctionMode):
         try:
             if any(self.meta(slot) is None for slot in real):
                 raise Unknown("a tensor from outside its arguments whose dtype, layout or transform no kernel takes")
-            builder = self.built()
-            if builder.calls >= MAX_OPERATIONS:
-                raise Unknown(f"more than {MAX_OPERATIONS} operations")
+            builder = self._builder()
+            if builder.operations_behind(reads).bit_count() >= MAX_OPERATIONS:
+                raise Unknown(f"more than {MAX_OPERATIONS} operations that lead to one value")
             line = " at {}:{}".format(*users_line()) if observer.get() else ""
             node = builder.extend(call, reads, self.inputs + numbers, line)
             if not is_dependent and any(map(_may_be_a_size, node.metas)):

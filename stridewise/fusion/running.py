@@ -86,7 +86,7 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
             result = recording.call(function, values, kwargs)
         wanted: tuple[int, ...]
         if recording.addresses:
-            independent.check_addresses(recording)
+            independent.check_addresses(recording, recording.addresses)
         if recording.node.pending:
             independent.keep_stored(recording, tensors_in((result, containers)))
         if containers and (stored := _stored_in(containers)):
@@ -102,6 +102,7 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         key = node, wanted, backend, _constant(inputs, torch.is_grad_enabled()) if node.pending else None
         leaf = _known_leaf(key) or _leaf(recording, *key[1:], signatures is not None)
     except BaseException as error:
+        torch.set_grad_enabled(recording.grad)  # an interrupt may have come while a `no_grad` block was ending
         try:
             recording.end()  # first, since what the function has stored away is computed from the written values
         finally:

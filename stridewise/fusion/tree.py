@@ -4,7 +4,7 @@ A run that follows a known path costs one lookup for each call. Sets of slots ar
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,7 +61,9 @@ class Node:
     rules: tuple[NumberRule, ...] = ()
     container: Any = tuple  # of several results
     pending: int = 0  # the slots whose values depend on a write that has been put off
-    needed: tuple[int, ...] | None = None  # the real slots that the kernels may have yet to read, once that is asked
+    real: int = 0  # the slots that are inputs
+    ever_read: int = 0  # by the calls so far
+    needed: int | None = None  # the slots that the kernels may have yet to read, once that is asked
 
     @property
     def new_slots(self) -> int:
@@ -94,19 +96,29 @@ class Node:
         slots = self.slots + len(metas)
         node = Node(self, None, tuple(metas), slots, self.inputs + len(metas), result=tuple(range(self.slots, slots)))
         node.dependent = self.dependent | (node.new_slots if are_arguments else 0)
-        node.pending = self.pending
+        node.pending, node.real, node.ever_read = self.pending, self.real | node.new_slots, self.ever_read
         return node
 
     def with_settled(self, slots: tuple[int, ...]) -> "Node":
         """These slots have been computed, and are inputs now, even for the calls that have already read them."""
-        return Node(
-            self, None, (), self.slots, self.inputs + len(slots), self.dependent, result=slots, pending=self.pending
-        )
+        node = Node(self, None, (), self.slots, self.inputs + len(slots), self.dependent, result=slots)
+        node.pending, node.real, node.ever_read = self.pending, self.real | mask_of(slots), self.ever_read
+        return node
 
 
 ROOT = Node()
 NOT_RECORDED = Node()  # a call that runs as it is, on real tensors
 nodes: Section[Node] = Section(1)
+
+
+def mask_of(slots: Iterable[int]) -> int:
+    return sum(1 << slot for slot in set(slots))
+
+
+def slots_of(mask: int) -> Iterator[int]:
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
 
 
 def given_slots(path: Sequence[Node]) -> dict[int, int]:

@@ -4,6 +4,7 @@ Views are pushed back to the stored tensors, where they become windows. A `cat` 
 each of which reads one part. The first reduction decides the call's reduced axes. Whatever does not fit is split off.
 """
 
+import heapq
 import math
 import operator
 from collections.abc import Container, Iterator, Sequence
@@ -159,9 +160,11 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
     walks: dict[int, dict[Walk, None]] = {}
     for y, written in zip(outputs, pieces.outputs, strict=True):
         walks.setdefault(y.step, {}).update(dict.fromkeys(written))
-    for index in range(max(walks), -1, -1):
+    latest_first = sorted(-index for index in walks)  # a heap
+    while latest_first:
+        index = -heapq.heappop(latest_first)
         step, is_loaded = graph.steps[index], splits.is_stored(index) and index not in own
-        for walk in walks.get(index, ()):
+        for walk in walks[index]:
             try:
                 if is_loaded:
                     reads.loaded.setdefault(index, {})[walk] = None if empty else _window(splits, index, walk, shape)
@@ -181,6 +184,8 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
                 raise _Obstacle(index, cause) from None
             reads.computed[index, walk] = arguments
             for arg, inside in arguments:
+                if arg not in walks:
+                    heapq.heappush(latest_first, -arg)
                 walks.setdefault(arg, {})[inside] = None
     return reads
 

@@ -1,7 +1,8 @@
 """Run a schedule that writes to its inputs. Every check comes before the first write."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from ..autograd.derivatives import saving
 from ..autograd.execution import bind_into
 from ..autograd.function import apply
 from ..backends import resolve
-from ..formula.call import Call
+from ..formula.call import Call, Spec
 from ..formula.graph import Graph
 from .checks import check_writable
 from .overlap import any_share_memory, check_no_internal_overlap, span
-from .schedule import Outputs, Schedule, Stage, Write
+from .schedule import Outputs, Schedule, Write
 from .tensor_graph import as_written, take_views
 
 
@@ -41,6 +42,7 @@ def bind_writes(
         ):
             return in_torch(inputs)
         pool, waiting = schedule.pool(inputs), written
+        changing = {inputs[place].untyped_storage() for place in written} if needs_grad else set()
         old: dict[int, Tensor] = {}  # copies from before an early write, by their places in the pool
         for index, (work, places, _) in enumerate(schedule.stages):
             operands = [old[place] if place in old else pool[place] for place in places]
@@ -48,7 +50,7 @@ def bind_writes(
                 pool += direct[index](operands, targets)
             elif isinstance(work, Call):
                 with torch.set_grad_enabled(needs_grad):
-                    pool += apply(work, _with_copies(work, operands, [inputs[place] for place in written]), backend)
+                    pool += apply(work, _with_copies(work, operands, changing) if needs_grad else operands, backend)
             elif work is as_written:
                 waiting = waiting - {schedule.used[places[0]]}
                 pool.append(_write_early(schedule, index, inputs, pool, old))
@@ -82,15 +84,12 @@ def _write_early(
     return written
 
 
-def _with_copies(call: Call, operands: list[Any], written: Sequence[Tensor]) -> list[Any]:
+def _with_copies(call: Call, operands: list[Any], changing: Container[torch.UntypedStorage]) -> list[Any]:
     """Of the tensors that its backward will read, and that are about to change."""
     wanted = tuple(isinstance(x, Tensor) and x.requires_grad for x in operands)
-    saved = saving(call, wanted).saved if torch.is_grad_enabled() and any(wanted) else ()
-    changing = [x.untyped_storage() for x in written]
+    saved = saving(call, wanted).saved if any(wanted) else ()
     return [
-        x.clone()
-        if place in saved and isinstance(x, Tensor) and any(x.untyped_storage() is own for own in changing)
-        else x
+        x.clone() if place in saved and isinstance(x, Tensor) and x.untyped_storage() in changing else x
         for place, x in enumerate(operands)
     ]
 
@@ -110,41 +109,42 @@ def _direct_stages(
     schedule: Schedule, targets: Sequence[Tensor], backend: str
 ) -> dict[int, Callable[[Sequence[Any], Sequence[Tensor]], Outputs]]:
     """The stages whose kernels can store straight into the targets, each as a function of its operands and those."""
+    readers = Counter(place for stage in schedule.stages for place in set(stage.operands))
+    places = {place: nth for nth, place in enumerate(schedule.used)}  # in the pool
+    apart = _apart(schedule.writes, targets)
     first, direct = len(schedule.used) + len(schedule.numbers), {}
-    for index, stage in enumerate(schedule.stages):
-        count = len(stage.work.outputs) if isinstance(stage.work, Call) else 1
-        if isinstance(stage.work, Call) and resolve(backend, stage.work.device)[0] == "triton":
-            aims = {
-                write.source - first: nth
-                for nth, write in enumerate(schedule.writes)
-                if first <= write.source < first + count
-                and _is_safe(schedule, stage, write.source - first, nth, targets)
-            }
+    for index, (call, operands, _) in enumerate(schedule.stages):
+        count = len(call.outputs) if isinstance(call, Call) else 1
+        if isinstance(call, Call) and resolve(backend, call.device)[0] == "triton":
+            aims, overwritten = {}, []
+            for output in (output for output in range(count) if first + output in apart):
+                write = schedule.writes[nth := apart[first + output]]
+                place = places.get(write.place, -1)
+                reads = [own for own, operand in zip(call.inputs, operands, strict=True) if operand == place]
+                if readers[place] == bool(reads) and (not reads or _is_safe(call, output, write, reads)):
+                    aims[output] = nth
+                    overwritten += [output] if reads else []
             if aims:
-                read = {schedule.used[place] for place in stage.operands if place < len(schedule.used)}
-                overwritten = [output for output, nth in aims.items() if schedule.writes[nth].place in read]
-                direct[index] = _aimed(_loading_first(stage.work, overwritten), aims, backend)
+                direct[index] = _aimed(_loading_first(call, overwritten), aims, backend)
         first += count
     return direct
 
 
-def _is_safe(schedule: Schedule, stage: Stage, output: int, nth: int, targets: Sequence[Tensor]) -> bool:
-    """Whether only the thread block that writes an element reads it, and no other write may cover it."""
-    call, write = stage.work, schedule.writes[nth]
-    assert isinstance(call, Call)
-    others = [target for target, other in zip(targets, schedule.writes, strict=True) if other.place == write.place]
-    if len(others) > 1 and any_share_memory(others, dict(enumerate(map(span, others))), range(len(others))):
-        return False
-    if write.place not in schedule.used:
-        return True
-    place = schedule.used.index(write.place)
-    if any(place in other.operands for other in schedule.stages if other is not stage):
-        return False
-    reads = [own for own, operand in zip(call.inputs, stage.operands, strict=True) if operand == place]
+def _apart(writes: Sequence[Write], targets: Sequence[Tensor]) -> Mapping[int, int]:
+    """The numbers of the writes that no other may cover, by their sources."""
+    parts: dict[int, list[Tensor]] = {}
+    for write, target in zip(writes, targets, strict=True):
+        parts.setdefault(write.place, []).append(target)
+    overlapping = {
+        place for place, own in parts.items() if any_share_memory(own, dict(enumerate(map(span, own))), range(len(own)))
+    }
+    return {write.source: nth for nth, write in enumerate(writes) if write.place not in overlapping}
+
+
+def _is_safe(call: Call, output: int, write: Write, reads: Sequence[Spec]) -> bool:
+    """Whether only the thread block that writes an element reads it."""
     is_statistic = call.reduced and (output, 0) not in call.varying.outputs
-    return not reads or not (
-        write.views or is_statistic or any(own.windows != call.outputs[output].windows for own in reads)
-    )
+    return not (write.views or is_statistic or any(own.windows != call.outputs[output].windows for own in reads))
 
 
 def _loading_first(call: Call, overwritten: Sequence[int]) -> Call:
