@@ -92,6 +92,7 @@ def test_a_half_is_checked_as_pytorch_rounds_it(backend):
         lambda n: n.float().lerp(n.float(), n.half()),
         lambda n: +n.bool(),
         lambda n: F.hardtanh(n.byte()),
+        lambda n: F.batch_norm(n.float()[:, None], None, None, training=True, eps=0.0),
         lambda n: F.alpha_dropout(n.float(), 1.5),
     ],
 )

@@ -49,6 +49,7 @@ def batch_norm(
     parameters = (running_mean, running_var, weight, bias)
     require(len(shape) > 1 and fit(input, shape[1:2], *parameters) and (running_mean is None) == (running_var is None))
     require_dtypes(input, *parameters)
+    require(isinstance(eps, (int, float)) and eps > 0)  # whether 0 is allowed depends on the release
     rows, x = Rows(input.graph, shape, device, (0, *range(2, len(shape)))), input.value.widen()
     require(rows.length > 1 if training else running_mean is not None)
 
