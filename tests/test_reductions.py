@@ -256,7 +256,12 @@ def test_the_cast_is_where_the_function_puts_it(backend):
 @pytest.mark.parametrize("width", [8, 512])
 def test_add_and_norm_saves_the_sum_and_writes_one_gradient_for_both(backend, width):
     inputs = [randn(*shape, dtype=torch.bfloat16, grad=True) for shape in [(3, width), (3, width), (width,)]]
-    fused = sw.fuse(add_and_norm)
+
+    @sw.fuse
+    def fused(*inputs):
+        normed, total = add_and_norm(*inputs)
+        return normed, total.clone()
+
     large = [x for x in saved_by(fused, *inputs) if x.numel() > width]
     assert len(large) == 1 and large[0].equal(inputs[0] + inputs[1])
     (call,) = planned_calls(fused, inputs, {})
