@@ -332,7 +332,7 @@ PRIMITIVES |= CHECKS
 # A result that is rounded to a half can use cheaper instructions and stay within 1 ULP.
 PRIMITIVES |= {
     "half_div": PRIMITIVES["div"]._replace(derivative=_division("rough_div")),
-    "half_exp": PRIMITIVES["exp"]._replace(triton="tl.exp({0})"),
+    "half_exp": PRIMITIVES["exp"]._replace(triton="rough_exp({0}, {ptx})"),
     "half_normal_cdf": PRIMITIVES["normal_cdf"]._replace(
         triton="rough_normal_cdf({0}, {ptx})", derivative=_normal_density("half_exp")
     ),

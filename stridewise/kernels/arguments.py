@@ -89,7 +89,7 @@ class RowTerm(NamedTuple):
     kind: str  # "sum", "amax", "amin" or "peak"
     dtype: Any
     identity: int | float
-    exp: str | None  # the primitive that a sum applies to each distance from the preceding term, a peak
+    exp: Any  # the function, if any, that a sum applies to each distance from the preceding term, a peak
 
 
 class RowPass(NamedTuple):

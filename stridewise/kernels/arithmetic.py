@@ -180,6 +180,13 @@ def _rough_exp2(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def rough_exp(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    # The instruction flushes subnormals. Squaring keeps them, for less than `tl.exp` spends on looking for them.
+    root = _rough_exp2(x * (0.5 * _LOG2_E), PTX)
+    return root * root
+
+
+@device_function
 def rough_sigmoid(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     # Scaling both terms by 2 ** -16 delays the overflow until the result is below bf16's subnormals.
     return _rough_reciprocal(2.0**-16 + _rough_exp2(tl.fma(x, -_LOG2_E, -16.0), PTX), PTX) * 2.0**-16

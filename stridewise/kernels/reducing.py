@@ -8,7 +8,7 @@ import triton.language as tl
 from .arguments import Reduction, RowPass, TileAxis
 from .arithmetic import divide, maximum, minimum
 from .indexing import Known, Program, Tile, load_at, load_tile, offset, store, tile_at
-from .language import device_function, extremum, libdevice, loop_bound
+from .language import device_function, extremum, loop_bound
 
 _INFINITY = tl.constexpr(float("inf"))
 _MEAN_ERROR = tl.constexpr(2.0**-8)  # a bound on the relative error of a tile's mean of equal values
@@ -140,7 +140,7 @@ def _reduce_tiles(
         for nth in tl.static_range(len(masks)):
             term = terms[nth][t]
             if row_pass.terms[t].exp is not None:
-                term = _exp(term - totals[t - 1], row_pass.terms[t].exp)
+                term = row_pass.terms[t].exp(term - totals[t - 1])
             own += (term,)
         if row_pass.terms[t].kind == "count":
             total = _as_statistic(count, masks[0], row_pass.terms[t].dtype, SIDE)
@@ -208,8 +208,8 @@ def _merged(a: tl.tuple, b: tl.tuple, row_pass: RowPass) -> tl.tuple:
     totals = ()
     for t in tl.static_range(len(a)):
         if row_pass.terms[t].exp is not None:  # each sum is measured from its own peak
-            total = a[t] * _exp(a[t - 1] - totals[t - 1], row_pass.terms[t].exp)
-            total += b[t] * _exp(b[t - 1] - totals[t - 1], row_pass.terms[t].exp)
+            total = a[t] * row_pass.terms[t].exp(a[t - 1] - totals[t - 1])
+            total += b[t] * row_pass.terms[t].exp(b[t - 1] - totals[t - 1])
         elif row_pass.terms[t].kind == "centre":  # this and the next are Chan's rules
             total = a[t] + (b[t] - a[t]) * divide(b[t - 1], tl.maximum(totals[t - 1], 1))
         elif row_pass.terms[t].kind == "squares":
@@ -225,9 +225,3 @@ def _merged(a: tl.tuple, b: tl.tuple, row_pass: RowPass) -> tl.tuple:
 def _combined(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     IS_LARGER: tl.constexpr = KIND == "amax" or KIND == "peak"
     return maximum(a, b) if IS_LARGER else minimum(a, b) if KIND == "amin" else a + b
-
-
-@device_function
-def _exp(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """As the primitive of that name is spelled, so that the compiler shares it with the formula's own."""
-    return tl.exp(x) if NAME == "half_exp" else libdevice.exp(x)

@@ -103,6 +103,11 @@ def formula_function(
     return _function(f"{_SIGNATURE}\n    return {call}\n", function)
 
 
+def primitive_function(name: str, ptx: bool) -> Any:
+    """Of one argument. It is spelled as in a formula, so that the compiler computes the two once."""
+    return _function(f"def formula(x):\n    return {PRIMITIVES[name].triton.format('x', ptx=ptx)}\n")
+
+
 @functools.cache
 def _function(source: str, *called: Any) -> Any:
     """Kept as long as the kernels that are compiled with it."""
