@@ -81,6 +81,12 @@ def an_argument_and_its_old_values(x, w):
     return x, x.exp() * old, top
 
 
+def a_view_of_a_written_argument(x, w):
+    row = x[0]
+    row.add_(w[0])
+    return row, row.sin(), x
+
+
 def an_argument_into_another(x, w):
     x.add_(1)
     w.add_(x.sin())
@@ -101,6 +107,7 @@ FUNCTIONS = [
     add_and_norm,
     an_argument,
     an_argument_and_its_old_values,
+    a_view_of_a_written_argument,
     an_argument_into_another,
 ]
 

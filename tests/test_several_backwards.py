@@ -33,13 +33,18 @@ def of_one_tensor(a, b, w):
     return (w + 1, w.sin(), w.cos() * a.detach())
 
 
+def one_behind_a_split(a, b, w):
+    return w * w.square().sum(0).sum(), w.sin()
+
+
 def long_rows(a, b, w):
     return a.logsumexp(-1), b.var(-1)
 
 
 @both_ways
 @pytest.mark.parametrize(
-    "function", [two_losses, two_losses_of_summed_terms, with_one_temperature, of_one_tensor, long_rows]
+    "function",
+    [two_losses, two_losses_of_summed_terms, with_one_temperature, of_one_tensor, one_behind_a_split, long_rows],
 )
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_backward_for_each_result(wrap, function, order):

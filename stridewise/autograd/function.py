@@ -53,7 +53,7 @@ def apply(call: Call, operands: Sequence[Operand], backend: str | Onlooker) -> S
 def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
     if is_grad_enabled() and any_requires_grad(*operands):
         call = runner.call
-        if call.branches and call.has_unlike_branches and (parts := parts_of(call, operands)):
+        if call.has_unlike_branches and (parts := parts_of(call, operands)):
             return _apply_in_parts(runner, operands, parts)
         if call.detached:
             operands = _detaching(call.detached, operands)
@@ -123,7 +123,7 @@ def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
     for place, number in numbers.items():
         pool[place] = number
     if places:  # a node that saved no tensor may run any number of times, as PyTorch's do
-        is_partial = call.branches and (hasattr(ctx, "kept") or not all(seeded[y] for y in call.branches))
+        is_partial = hasattr(ctx, "kept") or (False in seeded and not all(seeded[y] for y in call.branches))
         tensors = unpack_and_keep(ctx, call, places, seeded) if is_partial else ctx.saved_tensors
         for place, x in zip(places, tensors, strict=True):
             pool[place] = x

@@ -1,4 +1,7 @@
-"""A backward from some of a node's results keeps what the others need, since autograd frees all that the node saved."""
+"""A backward from some of a node's results keeps what the others need, since autograd frees all that the node saved.
+
+It may be from none of them: a later node that two results share also runs the nodes that only one of them reads.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,9 +48,15 @@ class Kept(NamedTuple):
 def unpack_and_keep(ctx: Any, call: Call, places: Sequence[int], seeded: Flags) -> list[Tensor | None]:
     """The tensors that were saved from these places, or at least those that this backward reads."""
     wanted, kept = ctx.needs_input_grad[:-1], getattr(ctx, "kept", None)
-    tensors = kept and kept.unpacked(call, set(places).intersection(gradients(call, wanted, seeded).operands))
-    if tensors is None:  # once they have been freed, this raises PyTorch's own error
-        tensors = dict(zip(places, ctx.saved_tensors, strict=True))
+    read = set(places).intersection(gradients(call, wanted, seeded).operands)
+    tensors = kept and kept.unpacked(call, read)
+    if tensors is None:
+        try:
+            tensors = dict(zip(places, ctx.saved_tensors, strict=True))
+        except RuntimeError:  # they have been freed or overwritten
+            if read:
+                raise
+            tensors = {}
     if not internals.keeps_graph():
         ctx.kept = (kept or Kept.of(call, tensors)).after(call, wanted, seeded)
     return [tensors.get(place) for place in places]

@@ -71,7 +71,7 @@ class Call:
     hidden: int = 0  # how many of the last outputs are there only for that
     # If some outputs are equal and share memory: for each, the first of those. Each gets a gradient of its own.
     originals: tuple[int, ...] = ()
-    branches: tuple[int, ...] = ()  # if there are several: the outputs that may each get a backward of their own
+    branches: tuple[int, ...] = ()  # the outputs that may each get a backward of their own; none in a derivative
 
     @cached_property
     def stored(self) -> "Call":

@@ -175,7 +175,7 @@ class Passed:
 class Traced:
     """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
 
-    __slots__ = ("_root", "current", "given", "graph", "kind", "meta", "real", "returned", "views", "written")
+    __slots__ = ("_root", "current", "final", "given", "graph", "kind", "meta", "real", "views", "written")
 
     def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
         if meta.dtype in HALVES and current.dtype != meta.dtype and current.step.op != "half":
@@ -184,8 +184,9 @@ class Traced:
         self.graph, self.meta, self.current = graph, meta, current
         self.given = current if is_input else None  # an input's values before any write
         self.written: tuple[Written, ...] = ()  # to an input, in order
-        self.returned: Value | None = None  # a root's last values, once later steps read them from a real tensor
-        self.real: tuple[tuple[tuple[View, ...], Value], ...] = ()  # those tensors, each with the views that it is
+        # The real tensors from which later steps read a root's last values, each with the views that lead to it.
+        self.real: tuple[tuple[tuple[View, ...], Value], ...] = ()
+        self.final: Value | None = None  # once there is one: the step that the root's results are taken from
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
         self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
@@ -236,11 +237,9 @@ class Traced:
     def as_view_of_root(self, result: int | None = None) -> Whole:
         root = self.root
         views = tuple(view.take for view in self.views)
-        return (
-            Whole(root.given.index, root.meta, views)
-            if root.given
-            else Whole((root.returned or root.rounded).index, root.meta, views, result)
-        )
+        if root.given:
+            return Whole((root.final or root.given).index, root.meta, views)
+        return Whole((root.final or root.rounded).index, root.meta, views, result)
 
     def read_from_memory(self, results: Sequence[int]) -> int:
         """From now on, steps read the real tensor that has these last values. Returns its step.
@@ -252,11 +251,12 @@ class Traced:
             values = (write.value.as_view_of_root(nth) for write, nth in zip(self.written, results, strict=True))
             computed = Computed(as_written, (self.as_view_of_root(), *values), self.meta)
         else:
-            root.returned = root.returned or root.rounded
+            root.final = root.final or root.given or root.rounded
             computed = Computed(as_returned, (self.as_view_of_root(results[0]),), self.meta)
         real = graph.add(Step("torch", (), self.meta.dtype, computed))
         graph.describe(real, self.meta)
         graph.visible.add(real.index)
+        root.final = real if self.written else root.final
         root.real += ((self.views, real),)
         return real.index
 

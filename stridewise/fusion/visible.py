@@ -19,8 +19,10 @@ def read_again(builder: Builder, wanted: Sequence[int]) -> list[Visible]:
     for slot, x in enumerate(builder.values):
         if not isinstance(x, Traced):
             continue
-        is_written = any(write.is_tracked for write in x.written)
-        if is_written or (slot in wanted and not x.is_input and not x.root.written):
+        is_written = bool(x.written)
+        if x.root.written and not any(write.is_tracked for write in x.root.written):
+            continue
+        if is_written or (slot in wanted and not x.is_input):
             since = builder.last_change(slot)
             if builder.graph.history(x.value.index) and builder.differentiates(x.root, since):
                 own = (nth for nth, root in enumerate(roots) if root is x.root)
@@ -45,7 +47,7 @@ def _differentiated(graph: TensorGraph, results: Sequence[Traced]) -> set[int]:
     """The steps through which the results and the writes pass a gradient."""
     written = (write.value for _, write in graph.writes if write.is_tracked)
     tracked = (x for x in (*results, *written) if all(view.is_tracked for view in x.views))
-    steps = {x.as_view_of_root().step for x in tracked}
+    steps = {x.as_view_of_root().step for x in tracked if not x.root.is_input}
     for index in reversed(range(len(graph.steps))):
         if index in steps and graph.steps[index].passes_gradients:
             steps.update(graph.arguments(index))

@@ -89,7 +89,6 @@ def call_of(
     results = tuple(_output(y, walks, pieces.shape) for y, walks in written)
     dims = tuple(axis - len(pieces.shape) for axis in pieces.reduced)
     branches = tuple(nth for nth, y in enumerate(outputs) if splits.graph.history(y.step))
-    branches = branches if len(branches) > 1 else ()
     call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices), branches=branches)
     if dims:
         are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
