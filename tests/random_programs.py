@@ -79,7 +79,7 @@ def _reduction(rng, name, x):
     )
 
 
-def _line(rng, values):
+def any_line(rng, values):
     names = list(values)
     a, b, c = rng.choice(names[-3:]), rng.choice(names), rng.choice(names)
     dim = rng.randrange(-3, 3)
@@ -108,21 +108,59 @@ def _line(rng, values):
     )
 
 
-def random_input(rng, device):
+def activation_line(rng, values):
+    """Steps whose derivatives need no input, so that a call may save its results instead."""
+    a, b, c = rng.choice(list(values)[-2:]), rng.choice(list(values)), rng.choice(list(values))
+    return rng.choice(
+        [
+            f"{a}.{rng.choice(['relu', 'sigmoid', 'tanh'])}()",
+            f"({a} + {b}).{rng.choice(['relu', 'sigmoid', 'tanh'])}()",
+            f"{a} + {b}",
+            f"torch.where({b}.long() == 0, {a}, {c})",
+            f"{a}.masked_fill({b}.long() == 0, 0)",
+            f"{a}.long().double() + {b}",
+            _view(rng, a, values[a]),
+        ]
+    )
+
+
+def half_line(rng, values):
+    """Steps that PyTorch rounds correctly, so that any difference is ours."""
+    a, b, c = rng.choice(list(values)[-3:]), rng.choice(list(values)), rng.choice(list(values))
+    return rng.choice(
+        [
+            f"{a} * {b}",
+            f"{a} - {b} * {c}",
+            f"{a} * 3",
+            f"({a}.float() * {b}).to({a}.dtype)",
+            f"torch.where({b} > {a}, {a}, {c})",
+            f"torch.cat([{a}, {b}], {rng.randrange(-2, 2)})",
+            f"(({a} + 1), {a}.add_({b}))[1]",
+            _view(rng, a, values[a]),
+        ]
+    )
+
+
+def random_input(rng, device, dtype):
     shape = [rng.choice(SIZES) for _ in range(rng.choice([0, 1, 2, 2, 3, 3, 4]))]
     while math.prod(shape) > MAX_ELEMENTS // 4:
         shape.pop()
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else list(range(len(shape)))
-    x = torch.randn([shape[dim] for dim in order], dtype=torch.float64).to(device)
+    x = torch.randn([shape[dim] for dim in order], dtype=torch.float64).to(device, dtype)
     x = x.permute([order.index(dim) for dim in range(len(shape))])
     return (torch.stack([x, x], -1)[..., 1] if rng.random() < 0.15 else x).requires_grad_()
 
 
-def random_program(seed, device):
-    """Its source, the function, and inputs on which the plain function runs, with its backward."""
+def writable(inputs):
+    """Copies that are no leaves, with the same strides."""
+    return [x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in inputs]
+
+
+def random_program(seed, device, make_line=any_line, dtype=torch.float64):
+    """Its source, the function, and leaves on whose `writable` copies the plain function runs, with its backward."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    inputs = [random_input(rng, device) for _ in range(rng.choice([1, 2, 3]))]
+    inputs = [random_input(rng, device, dtype) for _ in range(rng.choice([1, 2, 3]))]
     header, lines = f"def program({', '.join(f'x{n}' for n in range(len(inputs)))}):", []
 
     def built(lines, returned):
@@ -133,15 +171,14 @@ def random_program(seed, device):
         exec(source, namespace)
         return source, namespace["program"]
 
-    values, length = built([], "locals()")[1](*inputs), rng.randrange(2, 10)
+    values, length = built([], "locals()")[1](*writable(inputs)), rng.randrange(2, 10)
     while len(lines) < length:
         try:
-            line = f"v{len(lines)} = {_line(rng, values)}"
-            tried = built([*lines, line], "locals()")[1](*inputs)
-            if "add_" in line:  # autograd must accept the write, and it must not be to an argument or race with a read
+            line = f"v{len(lines)} = {make_line(rng, values)}"
+            tried = built([*lines, line], "locals()")[1](*writable(inputs))
+            if "add_" in line:  # autograd must accept the write, and it must not race with a read
                 target, other = (tried[name] for name in line.split("), ")[1][:-5].split(".add_("))
-                memory = target.untyped_storage()
-                if any(x.untyped_storage() is memory for x in (*inputs, other)) or not target.requires_grad:
+                if other.untyped_storage() is target.untyped_storage() or not target.requires_grad:
                     continue
                 torch.autograd.grad(sum(y.sum() for y in tried.values()), inputs)
         except (RuntimeError, IndexError, ValueError):
@@ -149,5 +186,5 @@ def random_program(seed, device):
         newest = tried[f"v{len(lines)}"]
         if newest.numel() <= MAX_ELEMENTS and (newest.numel() or rng.random() < 0.1):
             values, lines = tried, [*lines, line]
-    returned = [f"v{length - 1}", *rng.sample(list(values), rng.choice([0, 0, 1, 2]))]
+    returned = [f"v{length - 1}", *rng.sample(list(values), rng.choice([0, 1, 2, 3]))]
     return *built(lines, f"{', '.join(returned)},"), inputs
