@@ -212,6 +212,78 @@ def a_hook_on_a_result_that_gets_no_gradient(wrap):
     return torch.autograd.grad(first.sum(), x), len(seen)
 
 
+def a_masked_activation_with_two_readers(wrap):
+    def function(x, z, w, mask):
+        h, s = x.relu(), x.sigmoid()
+        return h.masked_fill(mask, 0) @ w + h @ w + torch.where(mask, s, s + z) @ w
+
+    leaves = [randn(*shape, grad=True) for shape in [(4, 8), (4, 8), (8, 8)]]
+    return torch.autograd.grad(wrap(function)(*leaves, randn(4, 8) > 0).sum(), leaves)
+
+
+def an_activation_that_is_also_cast_to_integers(wrap):
+    x, w = randn(4, 8, grad=True), randn(8, 8)
+    y = wrap(lambda x: (h := x.relu()) @ w + h.long().cumsum(0))(x)
+    return y, torch.autograd.grad(y.sum(), x)
+
+
+def a_guarded_root_of_a_half(wrap):
+    def function(x, scale):
+        y = x * scale
+        return torch.where(y >= 1, (y - 1).sqrt(), 0)
+
+    scale = (torch.rand(4096) + 0.5).to(DEVICE, torch.bfloat16)
+    return wrap(function)(1 / scale, scale)
+
+
+def a_half_beside_its_whole_part(wrap):
+    return wrap(lambda x: (y := x.cos(), y.floor(), y.frac()))(torch.full((2,), 0.01, device=DEVICE).half())
+
+
+def a_compensated_sum_of_halves(wrap):
+    def step(p, c, u):
+        y = u + c
+        s = p + y
+        c.copy_(y - (s - p))
+        p.copy_(s)
+
+    run, (p, c, u) = wrap(step), (torch.full((2,), x, device=DEVICE).bfloat16() for x in (1, 0, 2**-13))
+    for _ in range(64):
+        run(p, c, u)
+    return p.float()
+
+
+def a_hook_on_a_result_that_feeds_another(wrap):
+    x = randn(4, grad=True)
+    h, y = wrap(lambda x: (h := x * 3, h.tanh()))(x)
+    h.register_hook(torch.zeros_like)
+    return torch.autograd.grad(y.sum(), x)
+
+
+def two_losses_and_their_mean(wrap):
+    def function(x, y):
+        a, b = (x * 2).sin().sum(), (y * 2).cos().sum()
+        return a, b, (a + b).mean().detach()
+
+    leaves = doubles((4,), (4,))
+    return [torch.autograd.grad(y, x) for y, x in zip(wrap(function)(*leaves), leaves, strict=False)]
+
+
+def a_backward_for_each_row(wrap):
+    x = randn(3, 4, grad=True)
+    return [torch.autograd.grad(row.sum(), x) for row in wrap(lambda x: (x + 1).unbind())(x)]
+
+
+def two_heads_on_one_value(wrap):
+    def function(x, z, w):
+        h = x + 1
+        return h.sin(), (h + z @ w).cos()
+
+    x, z, w = doubles((4, 4), (4, 4), (4, 4))
+    first, second = wrap(function)(x + 2, z, w)
+    return torch.autograd.grad(first.sum(), (x, w), materialize_grads=True), torch.autograd.grad(second.sum(), (x, w))
+
+
 SCENARIOS = [symbolic_split_sizes, a_buffer_that_the_next_call_updates, statistics_that_the_next_call_updates]
 SCENARIOS += [statistics_inside_a_checkpoint, a_table_that_a_lookup_rescales, a_shape_that_changes_later]
 SCENARIOS += [a_written_tensor_with_gaps, losses_that_a_detach_separates, a_target_made_in_inference_mode]
@@ -221,6 +293,10 @@ SCENARIOS += [arguments_that_alias_only_in_the_second_call, logits_that_the_call
 SCENARIOS += [a_copy_that_is_a_view_with_the_real_strides, a_view_with_the_real_strides_that_the_caller_writes]
 SCENARIOS += [a_checkpoint_that_is_given_a_size, one_of_two_results_reshaped_in_place, a_nested_region]
 SCENARIOS += [an_input_that_only_another_result_saves, a_hook_on_a_result_that_gets_no_gradient]
+SCENARIOS += [a_masked_activation_with_two_readers, an_activation_that_is_also_cast_to_integers]
+SCENARIOS += [a_guarded_root_of_a_half, a_half_beside_its_whole_part, a_compensated_sum_of_halves]
+SCENARIOS += [a_hook_on_a_result_that_feeds_another, two_losses_and_their_mean, a_backward_for_each_row]
+SCENARIOS += [two_heads_on_one_value]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

@@ -67,7 +67,8 @@ def stages(function, model, call, dtype):
         for y in results:
             yield "backward from one result", None, gradients([y], leaves)
         return
-    first = gradients([*results, *arguments[:2]], leaves, create_graph=True)
+    visible = [y for y in results if y.requires_grad and not y._is_view()]
+    first = gradients([*results, *arguments[:2]], [*leaves, *visible], create_graph=True)
     yield "first derivative", None, first
     # A hook would also meet what comes back through saved tensors, and those need not be PyTorch's.
     if hook:
@@ -82,6 +83,14 @@ def until_an_error(found):
         yield from found
     except RuntimeError:
         return
+
+
+def with_allowed_writes(function, model, call):
+    def reached(places):
+        return len(list(until_an_error(stages(function, model, call._replace(overwritten=places), model.dtype))))
+
+    furthest = reached(())
+    return call._replace(overwritten=tuple(place for place in call.overwritten if reached((place,)) == furthest))
 
 
 def assert_near(model, got, wanted, exact):
@@ -102,9 +111,9 @@ def is_dynamos_own(error):
 def check(seed):
     model = random_model(seed)
     torch.compiler.reset()
-    plain, ours, call, stage = model.function(), compiled(model.function()), None, "start"
+    plain, ours, call, stage = model.function(), compiled(model.function(), dynamic=model.dynamic), None, "start"
     try:
-        for call in model.calls:
+        for call in [with_allowed_writes(plain, model, call) for call in model.calls]:
             wanted = exact = list(until_an_error(stages(plain, model, call, model.dtype)))
             if model.dtype != torch.float64:
                 exact = list(until_an_error(stages(plain, model, call, torch.float64)))
@@ -116,7 +125,7 @@ def check(seed):
     except Exception as error:
         if is_dynamos_own(error):
             pytest.skip(f"Dynamo fails before it calls the backend: {error}")
-        error.add_note(f"{stage} of {call}\n{model.dtype}, {model.autocasts=}, {model.frozen=}\n{model.source}")
+        error.add_note(f"{stage} of {call}\n{model._replace(source=None, calls=None)}\n{model.source}")
         raise
 
 

@@ -92,11 +92,21 @@ class _Partition:
         # The gradient at one result of a call omits the path through the others, and the caller could ask for it.
         if any(needs_gradient(x) and not self.sure_memory[x].is_private for x in read):
             return False
+        if self._ties_graphs(region, node):
+            return False
         # A table or a mask that others read too is computed once, and ties no two gradients together.
         is_smaller = all(elements(x) < elements(node) for step in region.steps for x in (step, *step.all_input_nodes))
         if is_smaller or (needs_gradient(node) and not any(map(needs_gradient, read))):
             return self._only_leads_to(region, node)
         return True
+
+    def _ties_graphs(self, region: _Open, node: Node) -> bool:
+        """Whether a backward that avoids the node would run, and free, the graph of an input that only it reads."""
+        if not needs_gradient(node) or all(self.exits[step] <= self.exits[node] for step in region.steps):
+            return False
+        known = {x for step in (*region.steps, *region.views) for x in (step, *step.all_input_nodes)}
+        new = (x for x in node.all_input_nodes if x not in known and needs_gradient(x))
+        return not all(isinstance(example(x), torch.nn.Parameter) for x in new)
 
     def _only_leads_to(self, region: _Open, node: Node) -> bool:
         return all(x is node or self.open.get(x) is region for step in region.steps for x in _readers(step))
