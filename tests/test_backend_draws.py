@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
 
-from .helpers import DEVICE, assert_equal, compiled, other_work, randn
+from .helpers import DEVICE, FLOATS, assert_equal, compiled, other_work, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -62,6 +62,16 @@ def test_a_region_applies_pytorchs_mask_and_sums_the_bias_gradient(launches, dty
     seed = torch.ones_like(x)
     assert not other_work(lambda: torch.autograd.grad(got, bias, seed, retain_graph=True))
     assert_close(*(torch.autograd.grad(y, bias, seed) for y in (got, wanted)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_mask_that_a_region_applies_is_pytorchs_for_any_layout(dtype):
+    def function(x):
+        return F.dropout(x, 0.1).abs(), F.dropout(x.T, 0.3).abs(), F.dropout(x[1:, ::3], 0.7).abs()
+
+    x = randn(40, 33, dtype=dtype)
+    got, wanted = ((torch.manual_seed(1), run(x))[1] for run in (compiled(function), function))
+    assert_close(got, wanted, rtol=torch.finfo(dtype).eps * (DEVICE == "cuda") * 2, atol=0, check_stride=True)
 
 
 def test_a_rate_that_changes():
