@@ -196,6 +196,16 @@ def test_an_optimizers_parameters_of_one_shape_share_a_kernel(launches):
     assert len(launches) == 5 and len({compiler.variant(launch, False) for launch in launches}) == 1
 
 
+def test_a_write_through_numpy_comes_after_earlier_reads(backend):
+    def function(x):
+        y = x * scale
+        scale.numpy()[...] = 5
+        return y + scale
+
+    scale = torch.tensor(2.0)
+    assert sw.fuse(function)(tensor([1.0, 2.0])).tolist() == [7, 9]
+
+
 def test_what_needs_a_written_value_sees_it(backend):
     def function(x, buffer, kept):
         y = x * buffer

@@ -30,6 +30,7 @@ _HINTS = {
     "__float__": "a tensor's conversion to a Python number (`__float__`)",
     "__int__": "a tensor's conversion to a Python number (`__int__`)",
 }
+_LENDS_MEMORY = ("numpy", "__array__", "__dlpack__")  # to a library whose writes PyTorch cannot see
 _READ_BEFORE = "a write to a tensor that the function has already read"
 
 
@@ -56,7 +57,8 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     written = surely_written(func, args, kwargs)
     with internals.without_torch_functions():
         check_addresses(recording, slots_of(overwritten := _sharing(recording, written)))
-        if _still_needed(recording, overwritten):
+        lent = _sharing(recording, tensors) if name_of(func) in _LENDS_MEMORY else 0
+        if _still_needed(recording, overwritten | lent):
             _run_everything(recording)
         # Beyond the memory of its operands, a call can reach only gradients, or what a wrapper hides.
         may_reach_all = name_of(func) == "backward" or None in map(_storage, tensors)
