@@ -180,8 +180,14 @@ def _rough_exp2(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def flushing_exp(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """0 in place of a subnormal."""
+    return _rough_exp2(x * _LOG2_E, PTX)
+
+
+@device_function
 def rough_exp(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    # The instruction flushes subnormals. Squaring keeps them, for less than `tl.exp` spends on looking for them.
+    # Squaring keeps the subnormals, for less than `tl.exp` spends on looking for them.
     root = _rough_exp2(x * (0.5 * _LOG2_E), PTX)
     return root * root
 

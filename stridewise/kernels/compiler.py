@@ -20,7 +20,7 @@ from .map_kernel import map_kernel
 from .passes import Term
 from .plan import H100_MULTIPROCESSORS, Launch
 from .rolling import Threads
-from .source import formula_function, primitive_function, triton_dtype
+from .source import exp_function, formula_function, triton_dtype
 from .tiling import WARP
 
 Starter = Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the pointers and the scalars
@@ -161,7 +161,7 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     passes = tuple(
         RowPass(
             function(*(term.reads for term in terms)),
-            tuple(_row_term(term, launch.formula.steps[term.step].dtype, ptx) for term in terms),
+            tuple(_row_term(term, launch.formula.steps[term.step].dtype, tiling.walks, ptx) for term in terms),
             len(terms),
             None if position is None else function(position, elements=1),
         )
@@ -174,9 +174,9 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     return map_kernel, (pointers, scalars, *launch.geometry, reduction, *constants)
 
 
-def _row_term(term: Term, dtype: torch.dtype, ptx: bool) -> RowTerm:
+def _row_term(term: Term, dtype: torch.dtype, walks: bool, ptx: bool) -> RowTerm:
     if term.kind in ("exp", "half_exp"):
-        return RowTerm("sum", triton_dtype(dtype), 0, primitive_function(term.kind, ptx))
+        return RowTerm("sum", triton_dtype(dtype), 0, exp_function(term.kind, walks, ptx))
     lowest, highest = (
         (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     )

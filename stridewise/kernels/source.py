@@ -103,9 +103,13 @@ def formula_function(
     return _function(f"{_SIGNATURE}\n    return {call}\n", function)
 
 
-def primitive_function(name: str, ptx: bool) -> Any:
-    """Of one argument. It is spelled as in a formula, so that the compiler computes the two once."""
-    return _function(f"def formula(x):\n    return {PRIMITIVES[name].triton.format('x', ptx=ptx)}\n")
+def exp_function(name: str, walks: bool, ptx: bool) -> Any:
+    """For the terms of a sum that is measured from its peak, where subnormals count for nothing.
+
+    A held row's is spelled as the primitive of this name, so that the compiler shares it with the formula's own.
+    """
+    spelling = "flushing_exp({0}, {ptx})" if walks and name == "half_exp" else PRIMITIVES[name].triton
+    return _function(f"def formula(x):\n    return {spelling.format('x', ptx=ptx)}\n")
 
 
 @functools.cache
