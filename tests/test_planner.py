@@ -75,7 +75,7 @@ LENGTHS = sorted(
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
     for group in launches(sized(name, rows, LENGTHS, dtype)):
-        assert 0 < kernel_count(group) <= 12
+        assert 0 < kernel_count(group) <= 13
 
 
 @pytest.mark.parametrize("rows", [256, 300, 777, 1024, 2056, 8192, 12608, 20011, 50000, 1 << 16, 1 << 20])

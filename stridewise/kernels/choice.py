@@ -90,6 +90,12 @@ def is_worth_its_partial_sums(space: Space, tiling: Tiling) -> bool:
     return all(tiling.partial_elements(port) <= max(length(space.dims) // 3, _SMALL_SCRATCH) for port in space.summed)
 
 
+def affordable_parts(space: Space, tiling: Tiling, free_bytes: int = 0) -> int:
+    """How many programs may divide the rows before their partial sums are a noticeable part of the traffic."""
+    chunk_bytes = max(1, _partial_bytes(space, tiling._replace(parts=2), along_rows=True) // 2)
+    return max(free_bytes, int(_PARTIAL_SHARE * sum(map(space.bytes, space.large)))) // chunk_bytes
+
+
 def without(dims: Axis, taken: Axis) -> Axis:
     # By identity: two dimensions of an expanded tensor can be equal.
     return tuple(dim for dim in dims if not any(dim is other for other in taken))
@@ -146,15 +152,13 @@ def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:
     steps, whole = tiling.steps, tiling._replace(parts=1)
     if steps <= STEPS_WORTH_A_LAUNCH and (space.is_small() or whole.programs >= multiprocessors):
         return whole
-    chunk_bytes = max(1, _partial_bytes(space, tiling._replace(parts=2), along_rows=True) // 2)
-    budget = max(_PARTIAL_FLOOR, int(_PARTIAL_SHARE * sum(map(space.bytes, space.large))))
     # A sum that keeps some dimensions of the columns leaves a partial sum for each index of the others.
     counts = (elements(tiling.columns, port) for port in space.summed if not is_constant(tiling.columns, port))
     kept = min(counts, default=length(tiling.columns))
     wanted = min(
         TABLE[tiling.kind].waves * multiprocessors // whole.programs,
         steps // _MIN_STEPS,
-        budget // chunk_bytes,
+        affordable_parts(space, tiling, _PARTIAL_FLOOR),
         _MAX_PARTIAL_SUMS * kept // length(tiling.columns),
     )
     parts = max(wanted, ceil_div(multiprocessors, whole.programs))

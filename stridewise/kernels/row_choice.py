@@ -6,7 +6,7 @@ more for the results. One of several dimensions, such as a group of channels, ma
 
 from collections.abc import Iterator
 
-from .choice import is_worth_its_partial_sums, summed_by, without
+from .choice import affordable_parts, is_worth_its_partial_sums, summed_by, without
 from .space import VECTOR_BYTES, Axis, Space, length
 from .tile_sizes import area_of, coarse_side, peeled
 from .tiling import PREFETCH_BYTES, TINY, WARP, Tiling, ceil_div, next_power_of_2
@@ -14,6 +14,8 @@ from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
 _MAX_WARPS = 16
+_WARP_ELEMENTS = 1024  # of a held tile, at most, unless one row has more
+_FEWEST_SHARING = 2  # programs that sum on one multiprocessor, whatever their partial sums cost
 _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048  # elements of a walked row
@@ -64,7 +66,9 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
     rows = summed_by(kept, tuple(space.summed)) or kept
 
     def holding(columns: int) -> Tiling:
-        tile, warps = max(run, area_of(kind, space) // columns // min(run, 2)), _held_warps(space, run, columns)
+        warps = _held_warps(space, run, columns)
+        area = area_of(kind, space) if space.summed or run > 1 else min(area_of(kind, space), warps * _WARP_ELEMENTS)
+        tile = max(run, area // columns // min(run, 2))
         return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
 
     coarse = max(coarse_side(space, size), TINY if space.summed else 1)
@@ -79,8 +83,18 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
         return tiling
     if tiling.row_tile * tiling.column_tile > _capacity(space, tiling, 2) or tiling.tile_bytes(space) > PREFETCH_BYTES:
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // 2))
-    # Each program sums over many tiles. There are never more than run at once, or the last would take as long again.
-    parts = min(TABLE[kind].waves * multiprocessors // length(tiling.batch), tiling.steps, length(rows) // _MIN_ROWS)
+    return _with_summing_programs(space, tiling, 1 if space.is_small() else tiling.row_tile // run, multiprocessors)
+
+
+def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocessors: int) -> Tiling:
+    """Divide a tile that fills a multiprocessor among at most so many programs, which then wait for no common barrier.
+
+    Each sums over many tiles. There are never more than run at once, or the last would take as long again.
+    """
+    affordable = max(_FEWEST_SHARING, affordable_parts(space, tiling) * length(tiling.batch) // multiprocessors)
+    sharing = 1 << (min(TABLE[tiling.kind].waves, tiling.warps, most, affordable).bit_length() - 1)
+    tiling = tiling._replace(row_tile=tiling.row_tile // sharing, warps=tiling.warps // sharing)
+    parts = min(sharing * multiprocessors // length(tiling.batch), tiling.steps, length(tiling.rows) // _MIN_ROWS)
     return tiling._replace(parts=max(1, parts))
 
 
@@ -100,7 +114,7 @@ def _held_peeled(space: Space) -> Tiling | None:
 
 
 def _held_warps(space: Space, run: int, columns: int) -> int:
-    if space.summed:  # One program has all of a multiprocessor's registers. More threads would spend more on addresses.
+    if space.summed:  # These have all of a multiprocessor's registers. More threads would spend more on addresses.
         return TABLE["held_summed"].warps
     # A row that is spread over several warps costs barriers, so it gets as few as its registers allow.
     is_spread = run > 1 or columns > WARP * space.lanes
