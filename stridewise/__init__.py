@@ -46,7 +46,7 @@ from .ops.norms import layer_norm, rms_norm
 from .ops.slices import activate_slices, activate_slices_
 from .ops.softmax import log_softmax, softmax
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Pickles name the modules in which these were released.
 for _old, _new in {

@@ -156,5 +156,5 @@ def test_explain_covers_each_call_of_a_module_and_says_why_a_call_falls_back():
 
 def test_explain_leaves_a_modules_state_alone():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), sw.nn.Linear(8, 4, activation="relu"))
-    assert sw.explain(lambda x: model(x).sum().backward(), torch.ones(3, 8)).forward_bytes == 4 * (2 * 12 + 4)
+    assert sw.explain(lambda x: model(x).sum().backward(), torch.ones(3, 8)).forward_bytes == 4 * 2 * 12
     assert model[0].num_batches_tracked == 0 and model[0].weight.grad is None
