@@ -56,6 +56,10 @@ class Cube(torch.autograd.Function):
         return 3 * x * x * g
 
 
+def doubled(g):
+    return g * 2
+
+
 def attend(query, key):
     return (query @ key.T).tanh().mean(-1, keepdim=True)
 
@@ -126,9 +130,9 @@ def _statement(rng, families, values, name):
     if kind < 0.14:
         return ["torch._dynamo.graph_break()"]
     expression = _filled(rng, rng.choice(rng.choice(families)), values)
-    if kind < 0.16:  # on a new tensor, since Dynamo gives an input its hook only after the graph has written to it
+    if kind < 0.16:  # on a tensor that is never written, since Dynamo mishandles the hooks of those
         values.append(name)
-        return [f"{name} = ({expression}) + 1", f"if {name}.requires_grad: {name}.register_hook(lambda g: g * 2)"]
+        return [f"h = ({expression}) + 1", "if h.requires_grad: h.register_hook(doubled)", f"{name} = h.clone()"]
     if kind < 0.22:
         outer = _filled(rng, rng.choice(rng.choice(families)), [*values[-1:], f"({expression})"])
         # PyTorch would recompute with whatever a captured tensor holds by then. It checks only arguments for writes.

@@ -284,6 +284,16 @@ def two_heads_on_one_value(wrap):
     return torch.autograd.grad(first.sum(), (x, w), materialize_grads=True), torch.autograd.grad(second.sum(), (x, w))
 
 
+def a_hook_among_symbolic_sizes(wrap):
+    def function(x):
+        h = checkpoint(torch.sin, x, use_reentrant=False) * 3
+        h.register_hook(lambda g: g * 2)
+        return h.cos()
+
+    run = wrap(function)
+    return [torch.autograd.grad(run(x).sum(), x) for x in doubles((4,), (5,))]
+
+
 SCENARIOS = [symbolic_split_sizes, a_buffer_that_the_next_call_updates, statistics_that_the_next_call_updates]
 SCENARIOS += [statistics_inside_a_checkpoint, a_table_that_a_lookup_rescales, a_shape_that_changes_later]
 SCENARIOS += [a_written_tensor_with_gaps, losses_that_a_detach_separates, a_target_made_in_inference_mode]
@@ -296,7 +306,7 @@ SCENARIOS += [an_input_that_only_another_result_saves, a_hook_on_a_result_that_g
 SCENARIOS += [a_masked_activation_with_two_readers, an_activation_that_is_also_cast_to_integers]
 SCENARIOS += [a_guarded_root_of_a_half, a_half_beside_its_whole_part, a_compensated_sum_of_halves]
 SCENARIOS += [a_hook_on_a_result_that_feeds_another, two_losses_and_their_mean, a_backward_for_each_row]
-SCENARIOS += [two_heads_on_one_value]
+SCENARIOS += [two_heads_on_one_value, a_hook_among_symbolic_sizes]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

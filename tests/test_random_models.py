@@ -10,7 +10,7 @@ import stridewise as sw
 from stridewise.graphs import policy
 
 from .helpers import DEVICE, compiled
-from .random_models import ARGUMENTS, random_model
+from .random_models import ARGUMENTS, doubled, random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch")
 
@@ -59,15 +59,15 @@ def stages(function, model, call, dtype):
     shared = [[a.untyped_storage() is b.untyped_storage() for a in tensors] for b in tensors]
     yield "call", (layouts, shared, torch.rand(2, device=DEVICE).tolist()), [x.detach().clone() for x in tensors]
 
-    is_hooked = call.hooked is not None and results[call.hooked].requires_grad
-    hook = results[call.hooked].register_hook(lambda g: g * 3) if is_hooked else None
+    # Not views: PyTorch can crash on a hook for one whose base has been written.
+    visible = [y for y in results if y.requires_grad and not y._is_view()]
+    hook = visible[call.hooked % len(visible)].register_hook(doubled) if visible and call.hooked is not None else None
     for place in call.overwritten:
         (tensors[place] if call.is_tracked else tensors[place].detach()).mul_(1.5)
     if call.has_a_backward_each:
         for y in results:
             yield "backward from one result", None, gradients([y], leaves)
         return
-    visible = [y for y in results if y.requires_grad and not y._is_view()]
     first = gradients([*results, *arguments[:2]], [*leaves, *visible], create_graph=True)
     yield "first derivative", None, first
     # A hook would also meet what comes back through saved tensors, and those need not be PyTorch's.

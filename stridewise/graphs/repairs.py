@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import torch_internals as internals
@@ -27,6 +27,7 @@ def repair(module: GraphModule, stream: int | None = None) -> None:
             callers = [x for x in attribute.users if name_of(x) != "flex_attention"]  # Inductor takes those as they are
             if callers:
                 repair(body, stream_of(callers[0]))
+    _put_inputs_first(module.graph)
     restore_streams(module, stream)
     for node in module.graph.nodes:
         if node.meta.pop(OWN_DRAW, False):
@@ -47,6 +48,13 @@ def repair(module: GraphModule, stream: int | None = None) -> None:
             doubt = restore_grad_modes(_body(module, node.args[1]), node)
             node.target, node.kwargs = apply_function, {**node.kwargs, "doubt": doubt}
     module.recompile()
+
+
+def _put_inputs_first(graph: Graph) -> None:
+    """For a hook, torch 2.11 moves the sizes that it needs behind nodes that read them."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in [node for node in graph.nodes if node.op == "placeholder"]:
+        first.prepend(node)
 
 
 def is_checkpoint(node: Node) -> bool:
