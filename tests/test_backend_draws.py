@@ -147,6 +147,11 @@ def of_a_tensor_that_is_no_argument(x):
     return sw.fuse(lambda x: F.dropout(x) * F.dropout(other.type_as(x)))(x)
 
 
+@sw.fuse
+def of_every_kind(x):
+    return every_kind(x)
+
+
 def not_used(x):
     twice(x)
     return F.dropout(x)
@@ -157,7 +162,17 @@ def checkpointed(x):
 
 
 @pytest.mark.parametrize(
-    "function", [twice, with_a_break, among_pytorchs, nested, of_a_tensor_that_is_no_argument, not_used, checkpointed]
+    "function",
+    [
+        twice,
+        with_a_break,
+        among_pytorchs,
+        nested,
+        of_a_tensor_that_is_no_argument,
+        not_used,
+        checkpointed,
+        of_every_kind,
+    ],
 )
 def test_an_explicit_fuse_keeps_its_own_mask(backend, function):
     check(function, fullgraph=function is not with_a_break)

@@ -46,6 +46,8 @@ def scaled_where(input: Tensor, kept: Tensor, scale: float) -> Tensor:
 
 def checked(p: Tensor) -> Tensor:
     """The same probabilities, if all lie between 0 and 1."""
+    if internals.hides_data(p):  # as a fake tensor does
+        return p.clone()
     return CHECKS["checked_chance"].eager(p.clone(), (p >= 0) & (p <= 1))
 
 
