@@ -125,3 +125,44 @@ def test_a_result_that_is_kept_does_not_keep_its_node_alive():
         assert memory() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("other", [torch.cos, lambda x: x.softmax(-1)])
+def test_nothing_is_kept_for_a_result_that_was_dropped(other):
+    (w,) = doubles((2, 4))
+    first, second = sw.fuse(lambda x: (x.sin(), other(x)))(x := w * 2)
+    memory = [weakref.ref(y.untyped_storage()) for y in (x, second)]
+    later = second + 1
+    del x, second
+    first.sum().backward()
+    assert any(storage() is not None for storage in memory)
+    del later
+    assert all(storage() is None for storage in memory)
+
+
+@both_ways
+def test_a_backward_calls_no_hook_of_another_result(wrap):
+    (w,), seen = doubles((2, 4)), []
+    first, second = wrap(lambda x: ((y := x * 2).sin(), y.softmax(-1)))(w)
+    second.register_hook(seen.append)
+    first.sum().backward()
+    assert not seen
+
+
+def test_a_later_backward_has_a_graph_through_a_saved_result():
+    def second_derivative(wrap):
+        torch.manual_seed(0)
+        (w,) = doubles((2, 4))
+        first, second = wrap(lambda x: (x.sin(), x.softmax(-1)))(w)
+        first.sum().backward()
+        (slope,) = torch.autograd.grad(second.square().sum(), w, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), w)
+
+    assert_close(second_derivative(sw.fuse), second_derivative(lambda function: function))
+
+
+def test_a_write_to_a_saved_result_among_several_is_noticed():
+    (w,) = doubles((2, 4))
+    _, second = sw.fuse(lambda x: (x.sin(), x.softmax(-1)))(w)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        second.mul_(2).sum().backward()

@@ -19,7 +19,7 @@ from ..torch_internals import any_requires_grad
 from .batching import batched
 from .derivatives import Derivative, gradients, saving, tangents
 from .execution import Onlooker, Runner, known_runner, pretending, runner_for, signature
-from .kept import unpack_and_keep
+from .kept import set_apart, unpack_and_keep
 from .parts import Part, parts_of
 
 
@@ -57,7 +57,8 @@ def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequenc
             return _apply_in_parts(runner, operands, parts)
         if call.detached:
             operands = _detaching(call.detached, operands)
-        return _apply_plain(*operands, runner)  # type: ignore[no-any-return]
+        outputs: Sequence[Tensor] = _apply_plain(*operands, runner)
+        return set_apart(outputs, call.apart) if call.apart else outputs
     return runner.run(operands)
 
 
@@ -70,7 +71,7 @@ def _apply_in_parts(runner: Runner, operands: tuple[Operand, ...], parts: Sequen
         aliases = _apply_plain(*_detaching(part.detached, operands), aliasing)
         for output in part.outputs:
             outputs[output] = aliases[output]
-    return tuple(outputs)
+    return set_apart(outputs, [output for part in parts for output in part.call.apart])
 
 
 def _detaching(places: Container[int], operands: Sequence[Operand]) -> tuple[Operand, ...]:

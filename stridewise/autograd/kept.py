@@ -1,55 +1,52 @@
 """A backward from some of a node's results keeps what the others need, since autograd frees all that the node saved.
 
 It may be from none of them: a later node that two results share also runs the nodes that only one of them reads.
+
+A result that the caller sees gets a small node of its own. A backward from the others then calls none of its hooks, and
+what is kept for it goes when the caller drops it.
 """
 
+import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from .. import torch_internals as internals
 from ..formula.call import Call
 from .derivatives import Flags, gradients
 
+Kept = dict[int, tuple[Tensor, int]]  # by place among a call's inputs and then its outputs, each with its version
 
-class Kept(NamedTuple):
-    """Places count a call's inputs and then its outputs."""
 
-    waiting: frozenset[int]  # the outputs that have had no backward yet
-    tensors: Mapping[int, tuple[Tensor, int]]  # by place, each with its version
+class _Apart(Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        vars(result.grad_fn).setdefault("apart", {})[result.output_nr] = weakref.ref(ctx)
+        ctx.set_materialize_grads(False)
+        return result.detach()  # which shares the version counter
 
-    @classmethod
-    def of(cls, call: Call, saved: Mapping[int, Tensor]) -> "Kept":
-        # An output refers to its node, and the two would keep each other alive.
-        tensors = {place: x if place < len(call.inputs) else x.detach() for place, x in saved.items()}
-        return cls(frozenset(call.branches), {place: (x, internals.version(x)) for place, x in tensors.items()})
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> Tensor | None:
+        return seeds[0]
 
-    def after(self, call: Call, wanted: Flags, seeded: Flags) -> "Kept":
-        """What is still needed after a backward from these outputs."""
-        waiting = frozenset(output for output in self.waiting if not seeded[output])
-        needed = gradients(call, wanted, tuple(output in waiting for output in range(len(seeded)))).operands
-        return Kept(waiting, {place: kept for place, kept in self.tensors.items() if place in needed})
 
-    def unpacked(self, call: Call, places: Collection[int]) -> dict[int, Tensor] | None:
-        """None if one of them is gone, or is an output whose history a derivative of higher order would need."""
-        if any(p not in self.tensors or (p >= len(call.inputs) and torch.is_grad_enabled()) for p in places):
-            return None
-        for x, version in map(self.tensors.__getitem__, places):
-            if internals.version(x) != version:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                    f"[{x.type()} {list(x.shape)}] is at version {internals.version(x)}; expected version {version}"
-                )
-        return {place: self.tensors[place][0] for place in places}
+_apply_apart = internals.direct_apply(_Apart)
+
+
+def set_apart(outputs: Sequence[Tensor], places: Collection[int]) -> tuple[Tensor, ...]:
+    return tuple([_apply_apart(y) if nth in places and y.requires_grad else y for nth, y in enumerate(outputs)])
 
 
 def unpack_and_keep(ctx: Any, call: Call, places: Sequence[int], seeded: Flags) -> list[Tensor | None]:
     """The tensors that were saved from these places, or at least those that this backward reads."""
-    wanted, kept = ctx.needs_input_grad[:-1], getattr(ctx, "kept", None)
+    wanted, apart = ctx.needs_input_grad[:-1], getattr(ctx, "apart", {})
     read = set(places).intersection(gradients(call, wanted, seeded).operands)
-    tensors = kept and kept.unpacked(call, read)
+    holders = {y: holder for y in call.branches if (holder := apart[y]() if y in apart else ctx) is not None}
+    is_freed = hasattr(ctx, "kept")
+    tensors = _unpacked(call, holders, read) if is_freed else None
     if tensors is None:
         try:
             tensors = dict(zip(places, ctx.saved_tensors, strict=True))
@@ -58,5 +55,40 @@ def unpack_and_keep(ctx: Any, call: Call, places: Sequence[int], seeded: Flags) 
                 raise
             tensors = {}
     if not internals.keeps_graph():
-        ctx.kept = (kept or Kept.of(call, tensors)).after(call, wanted, seeded)
+        vars(ctx).setdefault("kept", {})
+        for output, holder in holders.items():
+            kept = vars(holder).setdefault("kept", {})
+            if seeded[output]:
+                kept.pop(output, None)
+            elif not is_freed:
+                kept[output] = _needed_by(output, call, wanted, tensors, holder is ctx)
     return [tensors.get(place) for place in places]
+
+
+def _needed_by(output: int, call: Call, wanted: Flags, tensors: Mapping[int, Tensor], is_in_own_node: bool) -> Kept:
+    needed = gradients(call, wanted, tuple(y == output for y in range(len(call.outputs)))).operands
+    return {
+        # An output refers to its node, and the two would keep each other alive.
+        place: (x.detach() if is_in_own_node and place >= len(call.inputs) else x, internals.version(x))
+        for place, x in tensors.items()
+        if place in needed
+    }
+
+
+def _unpacked(call: Call, holders: Mapping[int, Any], places: Collection[int]) -> dict[int, Tensor] | None:
+    """None if one of them is gone, or is an output without the history that a derivative of higher order needs."""
+    kept: Kept = {
+        place: (x, version)
+        for output, holder in holders.items()
+        for place, (x, version) in holder.kept.get(output, {}).items()
+        if place < len(call.inputs) or x.requires_grad or not torch.is_grad_enabled()
+    }
+    if not kept.keys() >= {*places}:
+        return None
+    for x, version in map(kept.__getitem__, places):
+        if internals.version(x) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"[{x.type()} {list(x.shape)}] is at version {internals.version(x)}; expected version {version}"
+            )
+    return {place: kept[place][0] for place in places}

@@ -72,6 +72,7 @@ class Call:
     # If some outputs are equal and share memory: for each, the first of those. Each gets a gradient of its own.
     originals: tuple[int, ...] = ()
     branches: tuple[int, ...] = ()  # the outputs that may each get a backward of their own; none in a derivative
+    apart: frozenset[int] = frozenset()  # those of them that the caller may hook or drop, if there are several
 
     @cached_property
     def stored(self) -> "Call":

@@ -194,7 +194,11 @@ def _new_leaf(
 ) -> _Leaf:
     inputs = recording.inputs
     builder = with_visible(recording.built(), inputs, wanted, constant)
-    uses = Uses(constant=constant, are_shards=are_shards(inputs))
+    uses = Uses(
+        apart=frozenset(range(len(wanted) + len(builder.graph.writes))),
+        constant=constant,
+        are_shards=are_shards(inputs),
+    )
     schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=uses)
     node, caller = recording.node, torch.is_grad_enabled()
     modes = frozenset(earlier.call.grad for earlier in node.path() if earlier.call)
