@@ -321,6 +321,11 @@ def object_of_a_graph(number: int) -> Any:
     return sys.modules["torch._dynamo.graph_bytecode_inputs"].get_external_object_by_index(number)
 
 
+def mark_static(tensor: Tensor, dims: list[int]) -> None:
+    for dim in dims:
+        torch._dynamo.mark_static(tensor, dim)
+
+
 def backend_failure() -> tuple[type[Exception], ...]:
     """What `torch.compile` raises when Inductor cannot compile a graph."""
     from torch._dynamo.exc import BackendCompilerFailed  # importing Dynamo takes seconds
