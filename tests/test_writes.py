@@ -206,6 +206,25 @@ def test_a_write_through_numpy_comes_after_earlier_reads(backend):
     assert sw.fuse(function)(tensor([1.0, 2.0])).tolist() == [7, 9]
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda b, x: b.untyped_storage().fill_(0),
+        lambda b, x: torch.batch_norm(x, None, None, b, b.exp(), True, 0.1, 1e-5, False),
+        lambda b, x: torch.native_batch_norm(x, None, None, b, b.exp(), True, 0.1, 1e-5),
+        lambda b, x: torch.nn.functional.instance_norm(x, b, b.exp()),
+        lambda b, x: torch.nn.functional.embedding(x.new_zeros(1).long(), b.view(2, 2), max_norm=0.1),
+    ],
+)
+def test_a_hidden_write_comes_after_earlier_reads(write):
+    def result(wrap):
+        torch.manual_seed(0)
+        buffer, batch = randn(4), randn(3, 4, 2)
+        return wrap(lambda x: (x + buffer, write(buffer, batch))[0] * buffer)(randn(4))
+
+    assert_close(result(sw.fuse), result(lambda function: function))
+
+
 def test_what_needs_a_written_value_sees_it(backend):
     def function(x, buffer, kept):
         y = x * buffer

@@ -30,7 +30,8 @@ _HINTS = {
     "__float__": "a tensor's conversion to a Python number (`__float__`)",
     "__int__": "a tensor's conversion to a Python number (`__int__`)",
 }
-_LENDS_MEMORY = ("numpy", "__array__", "__dlpack__")  # to a library whose writes PyTorch cannot see
+_LENDS_MEMORY = ("numpy", "__array__", "__dlpack__", "untyped_storage", "storage")  # to writers that PyTorch cannot see
+_KEEPS_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")  # parts of names
 _READ_BEFORE = "a write to a tensor that the function has already read"
 
 
@@ -57,8 +58,8 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     written = surely_written(func, args, kwargs)
     with internals.without_torch_functions():
         check_addresses(recording, slots_of(overwritten := _sharing(recording, written)))
-        lent = _sharing(recording, tensors) if name_of(func) in _LENDS_MEMORY else 0
-        if _still_needed(recording, overwritten | lent):
+        at_risk = _sharing(recording, tensors) if _may_hide_a_write(func, kwargs) else 0
+        if _still_needed(recording, overwritten | at_risk):
             _run_everything(recording)
         # Beyond the memory of its operands, a call can reach only gradients, or what a wrapper hides.
         may_reach_all = name_of(func) == "backward" or None in map(_storage, tensors)
@@ -72,6 +73,11 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     for x in written:  # its shape may have changed
         recording.addresses.pop(recording.slots.pop(id(x), -1), None)
     return result
+
+
+def _may_hide_a_write(func: Any, kwargs: dict[str, Any]) -> bool:
+    name = name_of(func)
+    return name in _LENDS_MEMORY or any(part in name for part in _KEEPS_STATISTICS) or bool(kwargs.get("max_norm"))
 
 
 def check_addresses(recording: "Recording", slots: Iterable[int]) -> None:
