@@ -46,3 +46,29 @@ def test_an_activation_alone_saves_its_result(dtype):
     x, results = randn(4, 8, dtype=dtype, grad=True), []
     (saved,) = saved_by(lambda: results.append(sw.tanh(x)))
     assert saved.data_ptr() == results[0].data_ptr()
+
+
+@pytest.mark.parametrize(
+    "copy", [torch.clone, lambda b: b.T.clone().detach(), lambda b: b.to(b.dtype, copy=True), lambda b: b[0].clone()]
+)
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_a_clone_keeps_an_input_out_of_the_backward(backend, copy, is_argument):
+    def gradient(wrap):
+        torch.manual_seed(0)
+        x, buffer = randn(8, 8, grad=True), randn(8, 8)
+        y = wrap(lambda x, b: (x * copy(b if is_argument else buffer)).tanh())(x, buffer if is_argument else None)
+        buffer.data.mul_(3)
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_close(gradient(sw.fuse), gradient(lambda function: function))
+
+
+@pytest.mark.parametrize(
+    ("requires_grad", "grad_mode", "outputs"), [(True, True, 2), (True, False, 1), (False, True, 1)]
+)
+def test_a_clone_is_stored_only_for_a_backward(launches, requires_grad, grad_mode, outputs):
+    x = randn(8, 8, grad=requires_grad)
+    with torch.set_grad_enabled(grad_mode):
+        sw.fuse(lambda x: x.clone().sin())(x)
+    (launch,) = launches
+    assert sum(port.is_output for port in launch.space.ports) == outputs

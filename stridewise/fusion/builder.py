@@ -44,6 +44,7 @@ class Builder:
         self._grad = grad  # the caller's mode
         self.values: list[Any] = []  # by slot
         self.real_steps: dict[int, int] = {}  # of the visible tensors, by slot
+        self._cloned: set[int] = set()
         self._visible, self._lines = visible, lines
         self._added: list[_Added] = []
         self._slots: dict[Any, int] = {}
@@ -64,6 +65,10 @@ class Builder:
     def differentiates(self, root: Traced, since: int) -> bool:
         """Whether a later torch call reads its memory with gradients on."""
         return any(call.grad and call.reads & self._aliases[root] for call in self._added[since:])
+
+    def protected(self) -> frozenset[int]:
+        """The places of the inputs that the function clones, which is how one keeps a tensor out of a backward."""
+        return frozenset(self._cloned if any(call.grad for call in self._added) else ())
 
     def operations_behind(self, slots: int) -> int:
         """A bit for each that leads to the values in these slots. Casts, views and reductions do not count."""
@@ -101,6 +106,9 @@ class Builder:
         graph.grad = call.grad >= self._grad
         if name.strip("_") in JUMPING_FUNCTIONS:
             graph.decisive.update(x.value.index for x in (*args, *kwargs.values()) if isinstance(x, Traced))
+        if name == "clone" or kwargs.get("copy"):
+            source = args[0] if args else kwargs.get("input")
+            self._cloned.update([source.root.place] if isinstance(source, Traced) and source.root.is_input else ())
         try:
             with internals.unobserved():
                 returned = spelling.add(*args, **kwargs)

@@ -43,7 +43,7 @@ class _Leaf:
 
 
 _leaves: Section[_Leaf] = Section(8)
-_read_again: Section[bool] = Section(1)
+_minds_gradients: Section[bool] = Section(1)
 _watched: Section[Callable[..., Outputs]] = Section(8)
 _known_leaf = _leaves.get
 
@@ -176,13 +176,14 @@ def _leaf(
 ) -> _Leaf:
     """`constant` is None unless the function writes.
 
-    Writes, and results that are read again, cost less where they need no gradient. That is worth a schedule of its own.
+    Writes, clones and results that are read again cost less without a gradient. That is worth a schedule of its own.
     """
     if constant is None:
         key = recording.node, wanted
-        if (is_read_again := _read_again.get(key)) is None:
-            is_read_again = keep(_read_again, key, bool(read_again(recording.built(), wanted)))
-        constant = _constant(recording.inputs, True) if is_read_again else None
+        if (minds := _minds_gradients.get(key)) is None:
+            builder = recording.built()
+            minds = keep(_minds_gradients, key, bool(builder.protected() or read_again(builder, wanted)))
+        constant = _constant(recording.inputs, True) if minds else None
     own = recording.node, wanted, backend, constant
     return _known_leaf(own) or keep(
         _leaves, own, _new_leaf(recording, wanted, backend, constant or frozenset(), unwatched)
@@ -197,6 +198,7 @@ def _new_leaf(
     uses = Uses(
         apart=frozenset(range(len(wanted) + len(builder.graph.writes))),
         constant=constant,
+        exposed=builder.protected(),
         are_shards=are_shards(inputs),
     )
     schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=uses)
