@@ -149,11 +149,12 @@ def test_a_backward_calls_no_hook_of_another_result(wrap):
     assert not seen
 
 
-def test_a_later_backward_has_a_graph_through_a_saved_result():
+@pytest.mark.parametrize("other", [torch.softmax, torch.logsumexp])
+def test_a_later_backward_has_a_graph_through_what_was_saved(other):
     def second_derivative(wrap):
         torch.manual_seed(0)
-        (w,) = doubles((2, 4))
-        first, second = wrap(lambda x: (x.sin(), x.softmax(-1)))(w)
+        (w,) = doubles((2, 300))
+        first, second = wrap(lambda x: (x.sin(), other(x, -1)))(w)
         first.sum().backward()
         (slope,) = torch.autograd.grad(second.square().sum(), w, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), w)

@@ -46,7 +46,7 @@ def unpack_and_keep(ctx: Any, call: Call, places: Sequence[int], seeded: Flags) 
     read = set(places).intersection(gradients(call, wanted, seeded).operands)
     holders = {y: holder for y in call.branches if (holder := apart[y]() if y in apart else ctx) is not None}
     is_freed = hasattr(ctx, "kept")
-    tensors = _unpacked(call, holders, read) if is_freed else None
+    tensors = _unpacked(ctx, call, holders, read) if is_freed else None
     if tensors is None:
         try:
             tensors = dict(zip(places, ctx.saved_tensors, strict=True))
@@ -75,13 +75,13 @@ def _needed_by(output: int, call: Call, wanted: Flags, tensors: Mapping[int, Ten
     }
 
 
-def _unpacked(call: Call, holders: Mapping[int, Any], places: Collection[int]) -> dict[int, Tensor] | None:
+def _unpacked(ctx: Any, call: Call, holders: Mapping[int, Any], places: Collection[int]) -> dict[int, Tensor] | None:
     """None if one of them is gone, or is an output without the history that a derivative of higher order needs."""
     kept: Kept = {
         place: (x, version)
         for output, holder in holders.items()
         for place, (x, version) in holder.kept.get(output, {}).items()
-        if place < len(call.inputs) or x.requires_grad or not torch.is_grad_enabled()
+        if place < len(call.inputs) or holder is not ctx or not torch.is_grad_enabled()
     }
     if not kept.keys() >= {*places}:
         return None
