@@ -1,5 +1,7 @@
 """Where the backend's view of one graph is not the whole story: state, later calls, and what Dynamo leaves out."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -322,6 +324,23 @@ def test_a_copy_is_stored_by_the_regions_kernel_and_only_where_pytorch_saves_non
         (saved,) = saved_by(run, x)
         assert (saved.data_ptr() != x.data_ptr()) == is_copied and len(launches) == 1
         assert "Clone" not in type(saved.grad_fn).__name__
+
+
+def test_a_result_that_is_dropped_frees_what_only_its_backward_reads():
+    def function(x, w):
+        h = (x @ w).sin()
+        return h * 2, h.cos()
+
+    def note(x):
+        memory.append(weakref.ref(x.untyped_storage()))
+        return x
+
+    memory, run = [], compiled(function)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        kept, dropped = run(randn(4, 8, grad=True), randn(8, 8))
+    del dropped
+    kept.sum().backward()
+    assert memory and all(storage() is None for storage in memory)
 
 
 class Residual(nn.Module):

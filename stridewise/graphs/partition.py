@@ -152,21 +152,18 @@ class _Partition:
     def _region(self, body: list[Node], inputs: Inputs, results: list[Node], before: Node) -> Region:
         steps = [node for node in body if role(node) is Role.COMPUTES and not is_pick(node)]
         private = frozenset(nth for nth, y in enumerate(results) if self.memory[y].is_private)
+        visible = frozenset(range(len(results))) - private
         # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
         unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
-        # A hook on one of a node's results is called, with None, by a backward from the others.
-        differentiable = [nth for nth, y in enumerate(results) if needs_gradient(y)]
-        apart = tuple(nth for nth in differentiable if nth not in private and len(differentiable) > 1)
-        saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS} - {*apart}
+        saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
         operands = {place: self.memory[x] for place, x in enumerate(inputs.operands) if tensors_in(example(x))}
         return Region(
             program_of(body, inputs, results),
-            Uses(private, frozenset(range(len(results))) - private - saved_anyway),
+            Uses(private, visible - saved_anyway, apart=visible),
             len(inputs.operands),
             frozenset(place for place, x in operands.items() if x.last_write >= self.order[before]),
             frozenset(place for place, x in operands.items() if x.is_shared and not self.is_recomputed),
             self._backwards(results),
-            apart,
             len(steps) == 1,
             _device(steps[0]),
             tuple(name_of(step).strip("_") for step in steps),

@@ -29,7 +29,6 @@ class Region:
     changing: frozenset[int]  # the operands that a later node may overwrite
     shared: frozenset[int]  # those that code outside the graph can reach
     backwards: frozenset[frozenset[int]]  # for each backward that may reach it, the results that get a gradient
-    apart: tuple[int, ...]  # the results that need an autograd node of their own
     is_lone: bool  # one operation, which PyTorch could run as well
     device: torch.device
     operations: tuple[str, ...]
@@ -83,10 +82,7 @@ class Region:
         key = is_transformed, internals.is_any_autocast_enabled(), *states
         if (builtin := self._training.get(key)) is None:
             builtin = self._training[key] = as_builtin(self.program, self._uses_in_training(operands, options))
-        results = run(builtin, operands, options)
-        if self.apart:
-            return [internals.alias_with_own_version(y) if nth in self.apart else y for nth, y in enumerate(results)]
-        return results
+        return run(builtin, operands, options)
 
     def _uses_in_training(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Uses:
         """Our backward reads operands where PyTorch's may read only later values. Others may overwrite those."""
