@@ -72,7 +72,7 @@ SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
         ],
     ),
     "held_summed": (
-        ((4, 8, 16), (1, 2), (0,), (1, 2, 4), (1, 3)),
+        ((8, 16), (2, 4), (0,), (1, 2, 8), (1, 3)),
         [(case, _B) for case in ("RMSNorm", "LayerNorm", "add and RMSNorm")],
     ),
     "walked": (((4, 8, 16), (2, 4, 8), (128,), (4,), (1, 2, 3)), [(case, _F) for case in _CROSS_ENTROPIES]),

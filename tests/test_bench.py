@@ -165,7 +165,8 @@ def test_the_sweep_tries_its_settings_and_restores_the_table(launches, kind):
     values, cases = sweep.SWEEPS[kind]
     before, setting = dict(tuning.TABLE), tuning.Tuning(*(options[-1] for options in values))
     sweep.Trial(kind, *cases[0], "bf16", 1 << 18, DEVICE, [setting]).prepare()
-    assert any(launch.tiling.kind == kind and launch.tiling.warps >= setting.warps for launch in launches)
+    sharing = setting.waves if kind == "held_summed" else 1  # programs, which divide its warps among them
+    assert any(launch.tiling.kind == kind and launch.tiling.warps * sharing >= setting.warps for launch in launches)
     assert before == tuning.TABLE
 
 

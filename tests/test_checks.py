@@ -91,7 +91,6 @@ def test_a_half_is_checked_as_pytorch_rounds_it(backend):
         lambda n: n.float().lerp(n.double(), 0.5),
         lambda n: n.float().lerp(n.float(), n.half()),
         lambda n: +n.bool(),
-        lambda n: F.hardtanh(n.byte()),
         lambda n: F.batch_norm(n.float()[:, None], None, None, training=True, eps=0.0),
         lambda n: F.alpha_dropout(n.float(), 1.5),
     ],
@@ -102,6 +101,17 @@ def test_bad_dtypes_and_arguments_raise_as_in_pytorch(function):
     with pytest.raises(theirs.type) as ours:
         sw.fuse(function)(tensor([1, 1]))
     assert "fuse" not in str(ours.value)
+
+
+def test_hardtanh_of_unsigned_integers_with_a_negative_limit(backend):
+    x = tensor([0, 1, 200], torch.uint8)
+    try:
+        wanted = F.hardtanh(x)
+    except RuntimeError as error:  # before torch 2.16
+        with pytest.raises(RuntimeError, match=str(error)):
+            sw.fuse(F.hardtanh)(x)
+    else:
+        assert sw.fuse(F.hardtanh)(x).equal(wanted)
 
 
 def test_huber_loss_has_its_inputs_dtype(backend):

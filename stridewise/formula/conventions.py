@@ -12,7 +12,7 @@ class Conventions(NamedTuple):
     fmax_feeds_nan: bool  # in 2.14: beside a NaN, both operands get the whole gradient
     clamp_splits_ties: bool  # from 2.14, with a tensor bound; at a bound that is a number, the input then gets none
     clamp_drops_slack_bounds: bool  # in 2.16: an integer bound beyond the dtype's range is fine if it cannot bind
-    # In 2.16. Before, a NaN counted as inside `hardtanh` and outside a shrink, except in the CPU's whole vectors.
+    # In some installations of 2.16. Otherwise a NaN counts as inside `hardtanh` and outside a shrink.
     nan_fails_ranges: bool
 
 
@@ -29,9 +29,11 @@ def installed() -> Conventions:
 
 def _observed() -> Conventions:
     def first_share(function: Any, *values: float) -> float:
-        result = function(*(torch.tensor([x], device="cpu", requires_grad=True) for x in values))
+        # With gaps, so that the CPU's scalar code runs. Its vectorized code has other conventions.
+        result = function(*(torch.full((4,), x, device="cpu", requires_grad=True)[::2] for x in values))
         # Calling the node starts none of the engine's threads, which a later fork would lose.
-        return result.grad_fn(torch.ones_like(result))[0].item()  # type: ignore[no-any-return]
+        shares = result.grad_fn(torch.ones_like(result))
+        return float((shares[0] if len(values) > 1 else shares)[0])
 
     try:
         drops_slack_bounds = bool(torch.ones((), dtype=torch.int8, device="cpu").clamp(max=128))

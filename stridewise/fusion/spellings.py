@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import torch_internals as internals
+from ..formula import conventions
 from ..formula.dtypes import number_dtype
 from ..formula.operations import OPERATIONS
 from . import chance, distances, joins, layers, losses, norms, reductions, views
@@ -154,7 +155,8 @@ def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
     bounds = [Fixed(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
     if isinstance(min_val, (int, float)) and isinstance(max_val, (int, float)) and min_val > max_val:
         raise ValueError("min_val cannot be greater than max_val")
-    if input.meta.dtype == torch.uint8 and any(isinstance(x, Fixed) and int(x.number) < 0 for x in bounds):
+    is_negative = any(isinstance(x, Fixed) and x.number <= -1 for x in bounds)
+    if input.meta.dtype == torch.uint8 and is_negative and not conventions.installed().clamp_drops_slack_bounds:
         raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
     return emit("hardtanh", input, *bounds)
 
@@ -179,7 +181,7 @@ def _nan_to_num(input: Traced, nan: Any = None, posinf: Any = None, neginf: Any 
 
 def _positive(input: Traced) -> Traced:
     if input.meta.dtype == torch.bool:
-        raise RuntimeError("The `+` operator, on a bool tensor is not supported.")
+        raise NotImplementedError("The `+` operator, on a bool tensor is not supported.")
     return input
 
 

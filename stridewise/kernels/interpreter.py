@@ -82,11 +82,19 @@ def typed_argument(type_name: str, value: Any) -> Any:
     return _wrap(np.array([value], _get_np_dtype(dtype)), dtype)
 
 
+def _splat(block_type: Any, scalar: Any) -> Any:
+    """The interpreter types a comparison of scalars as its operands, and would spread it as integers."""
+    if scalar.data.dtype == np.bool_:
+        scalar.dtype = tl.int1
+    return type(interpreter_builder).create_splat(interpreter_builder, block_type, scalar)
+
+
 def interpret(kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
     with _ONE_AT_A_TIME, np.errstate(all="ignore"):
         # Its checks for overflow take most of its time, and report nothing outside Triton's debug mode.
         options = interpreter_builder.options
         interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+        interpreter_builder.create_splat = _splat
         try:
             kernel[(programs,)](*arguments)
         except InterpreterError as error:
@@ -95,3 +103,4 @@ def interpret(kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
             raise
         finally:
             interpreter_builder.options = options
+            del interpreter_builder.create_splat
