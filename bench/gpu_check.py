@@ -39,7 +39,7 @@ STAGES = [
     Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"], ["--full-size"], ["-k", "timers"]),
     Stage("whole models", "bench", 0.5, _BENCH, ["--filter", "models"], [*_TINY, "MLP"]),
     Stage("256 MB bf16 rows", "bench", 0.6, _BENCH, _ROWS, [*_TINY, "32000 classes"]),
-    Stage("demo", "demo", 0.25, ["-m", "stridewise"], [], ["--tiny"]),
+    Stage("demo", "tests", 0.25, ["-m", "stridewise"], [], ["--tiny"]),
     Stage(
         "tests", "tests", 0.8, _PYTEST, ["-n", "logical", "--durations=10", "--full-size"], ["tests/test_helpers.py"]
     ),

@@ -97,4 +97,4 @@ def test_every_stage_passes_on_the_simulated_gpu(tmp_path):
     assert [record for record in records if "error" in record] == []
     assert {record["kind"] for record in records} == {"model", "row"}
     assert {record.get("direction") for record in records} >= {"forward", "backward", "both"}
-    assert len(list(tmp_path.iterdir())) <= 9
+    assert len(list(tmp_path.iterdir())) <= 8
