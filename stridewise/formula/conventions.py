@@ -33,7 +33,7 @@ def _observed() -> Conventions:
         result = function(*(torch.full((4,), x, device="cpu", requires_grad=True)[::2] for x in values))
         # Calling the node starts none of the engine's threads, which a later fork would lose.
         shares = result.grad_fn(torch.ones_like(result))
-        return float((shares[0] if len(values) > 1 else shares)[0])
+        return (shares[0] if len(values) > 1 else shares)[0].item()  # type: ignore[no-any-return]
 
     try:
         drops_slack_bounds = bool(torch.ones((), dtype=torch.int8, device="cpu").clamp(max=128))

@@ -152,12 +152,13 @@ def _round(input: Traced, *, decimals: int | None = None) -> Traced:
 
 
 def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
-    bounds = [Fixed(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
     if isinstance(min_val, (int, float)) and isinstance(max_val, (int, float)) and min_val > max_val:
         raise ValueError("min_val cannot be greater than max_val")
-    is_negative = any(isinstance(x, Fixed) and x.number <= -1 for x in bounds)
-    if input.meta.dtype == torch.uint8 and is_negative and not conventions.installed().clamp_drops_slack_bounds:
-        raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
+    if input.meta.dtype == torch.uint8 and isinstance(min_val, (int, float)) and min_val <= -1:
+        if not conventions.installed().clamp_drops_slack_bounds:
+            raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
+        min_val = 0
+    bounds = [Fixed(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
     return emit("hardtanh", input, *bounds)
 
 

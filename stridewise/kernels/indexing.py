@@ -82,7 +82,7 @@ def tile_addresses(base: tl.tensor, layout: Layout, tile: Tile) -> tl.tensor:
     starts = offset(tile.place, layout.row_strides)
     if layout.is_shifted:  # the division is exact, and tells the compiler that the starts are aligned
         starts = (starts - tile.shift * layout.column_strides[0]) // layout.width * layout.width
-    return base[None, :] + (starts if len(starts.shape) == 2 else starts[:, None])
+    return (base[None, :] if len(base.shape) else base) + (starts if len(starts.shape) == 2 else starts[:, None])
 
 
 @device_function
