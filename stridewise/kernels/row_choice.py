@@ -83,7 +83,7 @@ def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
         return tiling
     if tiling.row_tile * tiling.column_tile > _capacity(space, tiling, 2) or tiling.tile_bytes(space) > PREFETCH_BYTES:
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // 2))
-    return _with_summing_programs(space, tiling, 1 if space.is_small() else tiling.row_tile // run, multiprocessors)
+    return _with_summing_programs(space, tiling, tiling.row_tile // run, multiprocessors)
 
 
 def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocessors: int) -> Tiling:
@@ -91,10 +91,14 @@ def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocess
 
     Each sums over many tiles. There are never more than run at once, or the last would take as long again.
     """
-    affordable = max(_FEWEST_SHARING, affordable_parts(space, tiling) * length(tiling.batch) // multiprocessors)
+    batch = length(tiling.batch)
+    programs = min(
+        max(_FEWEST_SHARING * multiprocessors, affordable_parts(space, tiling) * batch), tiling.steps * batch
+    )
+    affordable = max(1, programs // multiprocessors)
     sharing = 1 << (min(TABLE[tiling.kind].waves, tiling.warps, most, affordable).bit_length() - 1)
     tiling = tiling._replace(row_tile=tiling.row_tile // sharing, warps=tiling.warps // sharing)
-    parts = min(sharing * multiprocessors // length(tiling.batch), tiling.steps, length(tiling.rows) // _MIN_ROWS)
+    parts = min(sharing * multiprocessors // batch, tiling.steps, length(tiling.rows) // _MIN_ROWS)
     return tiling._replace(parts=max(1, parts))
 
 
