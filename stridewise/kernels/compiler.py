@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -40,6 +40,12 @@ _POINTER_TYPES = {
 _LOADING = threading.Lock()  # Triton's lazy loading of a kernel is not safe between threads
 
 
+class Options(NamedTuple):
+    warps: int
+    registers: int | None  # of a thread
+    asserts: bool
+
+
 def device_type() -> str | None:
     """The type of device whose tensors Triton can run kernels on, if any."""
     try:
@@ -68,10 +74,10 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
     return _compile(*variant(launch, _takes_ptx(target)), target, 0)
 
 
-def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], int, bool]:
+def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], Options]:
     """All that is compiled into a launch's kernel. Launches that agree on it share one."""
     kernel, arguments = _arguments(launch, ptx)
-    return kernel, _mapped(arguments, _without_value), launch.tiling.warps, _asserts(launch)
+    return kernel, _mapped(arguments, _without_value), _options(launch)
 
 
 def starter(launch: Launch, device: torch.device) -> Starter:
@@ -84,9 +90,7 @@ def starter(launch: Launch, device: torch.device) -> Starter:
     with _LOADING, torch.cuda.device(index) if device.type == "cuda" else contextlib.nullcontext():
         target = active.get_current_target()
         kernel, arguments = _arguments(launch, _takes_ptx(target))
-        compiled = _compile(
-            kernel, _mapped(arguments, _without_value), launch.tiling.warps, _asserts(launch), target, index
-        )
+        compiled = _compile(kernel, _mapped(arguments, _without_value), _options(launch), target, index)
         observable = compiled[(programs, 1, 1)]
     fixed = _values(arguments[2:])
     run, function, metadata, knobs = compiled.run, compiled.function, compiled.packed_metadata, triton.knobs.runtime
@@ -103,8 +107,9 @@ def starter(launch: Launch, device: torch.device) -> Starter:
     return start
 
 
-def _asserts(launch: Launch) -> bool:
-    return any(step.op in CHECKS for step in launch.formula.steps)
+def _options(launch: Launch) -> Options:
+    asserts = any(step.op in CHECKS for step in launch.formula.steps)
+    return Options(launch.tiling.warps, launch.tiling.registers, asserts)
 
 
 def _takes_ptx(target: GPUTarget) -> bool:
@@ -203,9 +208,7 @@ def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
 
 
 @functools.cache
-def _compile(
-    kernel: Any, arguments: tuple[Any, ...], warps: int, asserts: bool, target: GPUTarget, device_index: int
-) -> Any:
+def _compile(kernel: Any, arguments: tuple[Any, ...], own: Options, target: GPUTarget, device_index: int) -> Any:
     """Each device loads its own copy. None is ever dropped, since a CUDA graph may still launch it."""
     leaves = dict(_leaves(arguments))
     constants = {path: leaf for path, leaf in leaves.items() if not isinstance(leaf, Runtime)}
@@ -217,9 +220,9 @@ def _compile(
     types = _mapped(arguments, lambda leaf: leaf.type, lambda _: "constexpr")
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, assumptions)
     # No contraction and no flushing, so that each step rounds as it does on the CPU.
-    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
-    if asserts:  # which Triton compiles only in debug mode, along with checks of its own for overflow
+    options: dict[str, Any] = {"num_warps": own.warps, "num_stages": 1, "enable_fp_fusion": False}
+    if own.asserts:  # which Triton compiles only in debug mode, along with checks of its own for overflow
         options |= {"debug": True, "sanitize_overflow": False}
     if target.backend == "cuda":
-        options["enable_reflect_ftz"] = False
+        options |= {"enable_reflect_ftz": False, "maxnreg": own.registers}
     return triton.compile(source, target=target, options=options)

@@ -12,6 +12,7 @@ from .tuning import TABLE
 
 WARP = 32
 PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
+_REGISTERS = 1 << 16  # of a multiprocessor
 _MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
 # Innermost lengths up to which some speed is given up for fewer kernels. docs/architecture.md has the rules.
 TINY, SHORT = 16, 1024
@@ -65,6 +66,11 @@ class Tiling(NamedTuple):
     @property
     def thread_elements(self) -> int:
         return ceil_div(self.row_tile * self.column_tile, self.warps * WARP)
+
+    @property
+    def registers(self) -> int | None:
+        """A thread's share, where we fix how many run at once. The assembler would spill to make room for more."""
+        return min(255, _REGISTERS // (TABLE[self.kind].warps * WARP)) if self.kind == "held_summed" else None
 
     @property
     def edge_rows(self) -> int:
