@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import stridewise as sw
 
 from .architectures import ARCHITECTURES, build
-from .helpers import DEVICE, compiled, saved_bytes
+from .helpers import DEVICE, SIMULATED_GPU, compiled, saved_bytes
 
 SAMPLE = ("llama", "gpt2", "resnet")
 
@@ -47,6 +47,7 @@ def test_forward_and_backward(launches, everything, name):
     assert launches
 
 
+@pytest.mark.skipif(SIMULATED_GPU, reason="its eager layer_norm saves statistics in bf16, where CUDA's saves fp32")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "convnext"])
 def test_no_more_is_saved_than_by_eager(everything, name):
     if not everything and name != "bert":
