@@ -22,7 +22,8 @@ def group_norm(x, weight, bias):
 def test_large_tiles_fit(target, limit):
     output = run_python("-m", "tests.fit_offline", target, str(limit), TRITON_INTERPRET="0")
     sizes = json.loads(output.splitlines()[0])
-    assert sizes["refused"] and 0 < max(sizes["planned"]) <= limit
+    assert 0 < max(sizes["planned"]) <= limit
+    assert sizes["refused"] or target == "gfx942"  # for which Triton 3.6 makes them fit at once
 
 
 def refuse_tiles_over(elements, monkeypatch):
