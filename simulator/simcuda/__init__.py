@@ -4,6 +4,8 @@ from .binding import State, library, state  # which must be loaded before torch 
 
 # isort: split
 
+import atexit
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +19,9 @@ __all__ = ["State", "child_environment", "dry", "library", "state"]
 operators.install()
 library.simcuda_register()
 runtime.install()
+# After a backward returns, its thread still needs the GIL, and aborts the process if Python has begun to exit.
+# That thread cannot be joined, and no wait for a real device gives it the time.
+atexit.register(time.sleep, 0.1)
 
 
 @contextmanager
