@@ -14,6 +14,7 @@ from stridewise.fusion.operands import tensors_in
 from stridewise.kernels import compiler, tuning
 
 from .helpers import DEVICE, assert_equal, compiled, other_work, randn, run_python, saved_bytes
+from .random_models import Cube
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -295,18 +296,6 @@ def test_dropouts_gradient_has_the_forwards_mask(name, forward):
     thread.join()
     assert_equal(x.grad, y.detach())
     assert set(y.tolist()) == {0, 12}
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x * x
-
-    @staticmethod
-    def backward(ctx, g):
-        (x,) = ctx.saved_tensors
-        return 3 * x * x * g
 
 
 class Exp(torch.autograd.Function):
