@@ -503,3 +503,33 @@ def test_a_backward_whose_grad_mode_is_not_known_refuses_a_second_derivative(kin
     assert_close(torch.autograd.grad(y, x, retain_graph=True)[0], 6 * x * x)
     with pytest.raises(RuntimeError, match="may depend on the grad mode"):
         torch.autograd.grad(y, x, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [torch.tanh, torch.sigmoid, torch.exp, torch.rsqrt, torch.reciprocal, torch.sin, torch.Tensor.exp_]
+    + [lambda x, name=name: getattr(x, name)(-1) for name in ("softmax", "logsumexp", "std", "amax")]
+    + [lambda x: torch.std_mean(x, -1)[0], lambda x: x.softmax(-1).tanh()],
+)
+def test_a_second_derivative_meets_the_hook_of_a_result_that_pytorch_saves(last):
+    def function(x, w):
+        return last(x * w + 1)
+
+    def second_derivative(function):
+        y = function(x, w)
+        y.register_hook(lambda g: g * 3)
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (x, w))
+
+    x, w = doubles((3, 4), (4,))
+    assert_close(second_derivative(compiled(function)), second_derivative(function))
+
+
+def test_a_region_takes_only_some_results_of_an_unbind(launches):
+    def function(x):
+        first, second, third = x.unbind()
+        return (first.sin() * second) @ third
+
+    (x,) = doubles((3, 4))
+    assert_close(value_and_gradients(compiled(function), [x]), value_and_gradients(function, [x]))
+    assert launches

@@ -117,3 +117,14 @@ def test_hardtanh_of_unsigned_integers_with_a_negative_limit(backend):
 def test_huber_loss_has_its_inputs_dtype(backend):
     x, target = randn(5, dtype=torch.bfloat16), randn(5)
     assert_close(sw.fuse(F.huber_loss)(x, target), F.huber_loss(x.float(), target).bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_where_takes_a_condition_of_bytes(backend):
+    assert sw.fuse(torch.where)(tensor([2, 0], torch.uint8), tensor([5.0, 6.0]), 0.0).tolist() == [5, 0]
+
+
+def test_running_statistics_that_need_a_gradient_get_it(backend):
+    x, mean, variance = randn(3, 2), randn(2, grad=True), tensor([1.0, 4.0])
+    (gradient,) = torch.autograd.grad(sw.fuse(F.batch_norm)(x, mean, variance).sum(), mean)
+    assert_close(gradient, -3 / (variance + 1e-5).sqrt())

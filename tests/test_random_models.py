@@ -61,7 +61,8 @@ def stages(function, model, call, dtype):
 
     # Not views: PyTorch can crash on a hook for one whose base has been written.
     visible = [y for y in results if y.requires_grad and not y._is_view()]
-    hook = visible[call.hooked % len(visible)].register_hook(doubled) if visible and call.hooked is not None else None
+    if visible and call.hooked is not None:
+        visible[call.hooked % len(visible)].register_hook(doubled)
     for place in call.overwritten:
         (tensors[place] if call.is_tracked else tensors[place].detach()).mul_(1.5)
     if call.has_a_backward_each:
@@ -70,9 +71,6 @@ def stages(function, model, call, dtype):
         return
     first = gradients([*results, *arguments[:2]], [*leaves, *visible], create_graph=True)
     yield "first derivative", None, first
-    # A hook would also meet what comes back through saved tensors, and those need not be PyTorch's.
-    if hook:
-        hook.remove()
     if "register_hook" not in model.source:
         yield "second derivative", None, gradients(first, leaves)
 

@@ -217,8 +217,8 @@ def _stop_gradient_at_ties(bounds: Sequence[TypedValue]) -> bool:
 
 
 def select(dtype: torch.dtype, condition: TypedValue, chosen: TypedValue, otherwise: TypedValue) -> Value:
-    if condition.dtype != torch.bool:
+    if condition.dtype not in (torch.bool, torch.uint8):
         raise RuntimeError(f"where expected condition to be a boolean tensor, but got {condition.dtype}")
     # A choice between two stored halves stays one, so that a NaN keeps its bits.
     held = dtype if chosen.value.dtype == otherwise.value.dtype == dtype else compute_dtype(dtype)
-    return condition.value.where(chosen.value.to(held), otherwise.value.to(held))
+    return condition.value.to(torch.bool).where(chosen.value.to(held), otherwise.value.to(held))

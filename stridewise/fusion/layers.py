@@ -63,7 +63,7 @@ def batch_norm(
             moved = by_channel(running).apply("lerp", value, rows.graph.number(float(momentum), x.dtype))
             copy_into(data(running), rows.reduced(moved, running.meta.dtype))  # type: ignore[arg-type, union-attr]
     else:
-        variance, mean = (by_channel(running).apply("detach") for running in (running_var, running_mean))
+        variance, mean = by_channel(running_var), by_channel(running_mean)
     factor = reciprocal_root(rows, variance, eps)
     result = (x - mean) * (factor * by_channel(weight) if weight else factor)
     return rows.elements(result + by_channel(bias) if bias else result, like(input, None, shared_format([input.meta])))

@@ -40,6 +40,7 @@ class Uses(NamedTuple):
 
     private: frozenset[int] = frozenset()  # never written: each gets its own gradient, and equal ones share memory
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
+    saved: frozenset[int] = frozenset()  # as in PyTorch, so that a second derivative passes their hooks
     apart: frozenset[int] = frozenset()  # the caller may hook them, or drop them while it keeps others
     constant: frozenset[int] = frozenset()  # inputs that need no gradient
     exposed: frozenset[int] = frozenset()  # inputs that others may overwrite, so that only copies may be saved
@@ -108,6 +109,8 @@ class _Lowering:
             by_torch = self.graph.steps[index := outputs[0].step].detail.by_torch
             self.joined_parts += by_torch.operands
             return self._add_computed(outputs[0], by_torch, self.splits.reasons[index])
+        if saved := {nth for nth in call.branches if outputs[nth].result in self.uses.saved}:
+            call = dataclasses.replace(call, saved=tuple(sorted(saved.union(call.saved))))
         if len(call.branches) > 1:
             apart = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.apart)
             call = dataclasses.replace(call, apart=apart)

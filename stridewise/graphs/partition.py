@@ -20,10 +20,10 @@ from .nodes import elements, example, is_pick, name_of, needs_gradient, source_l
 from .program import Inputs, inputs_of, program_of
 from .region import Region
 from .roles import Role, Verdict, decide, role
+from .saved import SAVING_THEIR_RESULTS
 
 _MAX_OPERATIONS = 64  # of a region, which bounds the time to compile it
 _MAX_GRADIENTS = 4  # of one value, which all stay in memory until its region's backward
-_SAVE_THEIR_RESULTS = ("relu", "sigmoid", "tanh", "softmax", "log_softmax")  # in PyTorch too
 
 
 @dataclass(eq=False)
@@ -96,7 +96,9 @@ class _Partition:
             return False
         # A table or a mask that others read too is computed once, and ties no two gradients together.
         is_smaller = all(elements(x) < elements(node) for step in region.steps for x in (step, *step.all_input_nodes))
-        if is_smaller or (needs_gradient(node) and not any(map(needs_gradient, read))):
+        # A saved result that the caller can hook must be its region's only one, or it would get a node of its own.
+        is_hookable = self.memory[node].is_shared and name_of(node).strip("_") in SAVING_THEIR_RESULTS
+        if is_smaller or (needs_gradient(node) and (is_hookable or not any(map(needs_gradient, read)))):
             return self._only_leads_to(region, node)
         return True
 
@@ -147,7 +149,8 @@ class _Partition:
                 if x not in body and (x in region.views or is_own):
                     body.add(x)
                     pending.append(x)
-        return sorted(body, key=self.order.__getitem__)
+        # An operand must be a tensor, not the tuple that it is picked from.
+        return sorted((x for x in body if not is_pick(x) or x.args[0] in body), key=self.order.__getitem__)
 
     def _region(self, body: list[Node], inputs: Inputs, results: list[Node], before: Node) -> Region:
         steps = [node for node in body if role(node) is Role.COMPUTES and not is_pick(node)]
@@ -155,11 +158,11 @@ class _Partition:
         visible = frozenset(range(len(results))) - private
         # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
         unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
-        saved_anyway = {nth for nth, y in unwritten.items() if name_of(y).strip("_") in _SAVE_THEIR_RESULTS}
+        saved = frozenset(nth for nth, y in unwritten.items() if name_of(y).strip("_") in SAVING_THEIR_RESULTS)
         operands = {place: self.memory[x] for place, x in enumerate(inputs.operands) if tensors_in(example(x))}
         return Region(
             program_of(body, inputs, results),
-            Uses(private, visible - saved_anyway, apart=visible),
+            Uses(private, visible - saved, visible & saved, apart=visible),
             len(inputs.operands),
             frozenset(place for place, x in operands.items() if x.last_write >= self.order[before]),
             frozenset(place for place, x in operands.items() if x.is_shared and not self.is_recomputed),

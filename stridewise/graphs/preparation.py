@@ -17,8 +17,9 @@ from .biases import before_bias_gradient, take_bias_gradient
 from .draws import seeded
 from .dropout import split_dropout
 from .memory import aliased_inputs, buffers
-from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, retarget
+from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, needs_gradient, retarget
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
+from .saved import SAVING_THEIR_RESULTS, differentiates_its_result
 
 
 def prepare(graph: Graph) -> None:
@@ -30,6 +31,7 @@ def prepare(graph: Graph) -> None:
         _fix_metadata(node)
     _drop_unused(graph)
     _write_to_copies(graph)
+    _leave_saved_results(graph)
     for node in list(graph.nodes):
         _add_seed(node)
     _drop_unused(graph)
@@ -101,6 +103,19 @@ def _is_dense(x: Any) -> bool:
     """So that a copy has its strides."""
     layout = concrete((x.shape, x.stride())) if isinstance(x, Tensor) and is_ordinary(x) else ((None,), ())
     return None not in (*layout[0], *layout[1]) and is_dense(*layout)
+
+
+def _leave_saved_results(graph: Graph) -> None:
+    """A region would compute such a result again, and a second derivative would miss the caller's hooks on it."""
+    memory = buffers(graph, trusts_strides=True)
+    for node in graph.nodes:
+        is_visible = (
+            role(node) is Role.COMPUTES and not is_pick(node) and memory[node].is_shared and needs_gradient(node)
+        )
+        is_exempt = name_of(node).strip("_") in SAVING_THEIR_RESULTS or verdict(node).draws
+        if is_visible and not is_exempt and differentiates_its_result(node):
+            for left in (node, *filter(is_pick, node.users)):
+                decide(left, Verdict(Role.READS, "the caller can see its result, which PyTorch saves"))
 
 
 def _add_seed(node: Node) -> None:

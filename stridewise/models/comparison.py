@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
+from ..autograd.walking import nodes_behind
 from ..fusion.operands import autocast_dtypes, tensors_in
 from .traffic import ByteCounter
 
@@ -18,7 +18,8 @@ def step_bytes(forward: Callable[[], Any]) -> int:
     with ByteCounter(ignored=_COMPUTE_BOUND) as counter, torch.autograd.set_multithreading_enabled(False):
         results = [y for y in tensors_in(forward()) if y.requires_grad]
         if results := [y for y in results if not y.dim()] or results:
-            torch.autograd.grad(results, _leaves(results), [torch.empty_like(y) for y in results], allow_unused=True)
+            leaves = [node.variable for node in nodes_behind(results) if hasattr(node, "variable")]
+            torch.autograd.grad(results, leaves, [torch.empty_like(y) for y in results], allow_unused=True)
     return counter.total
 
 
@@ -35,13 +36,3 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor, ...]:
         return tuple(map(torch.empty_like, ctx.saved_tensors))
-
-
-def _leaves(results: list[Tensor]) -> list[Tensor]:
-    pending = [get_gradient_edge(y).node for y in results]
-    seen = set(pending)
-    for node in pending:
-        earlier = {x for x, _ in node.next_functions if x is not None} - seen
-        seen |= earlier
-        pending += earlier
-    return [node.variable for node in pending if hasattr(node, "variable")]

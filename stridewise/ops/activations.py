@@ -18,8 +18,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
 }
-_SIGMOID = Builtin("sigmoid", torch.sigmoid)
-_TANH = Builtin("tanh", torch.tanh)
+_SIGMOID = Builtin("sigmoid", torch.sigmoid, promoted=0)
+_TANH = Builtin("tanh", torch.tanh, promoted=0)
 
 
 def activate(x: Tensor, name: str) -> Tensor:

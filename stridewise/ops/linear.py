@@ -10,7 +10,7 @@ from ..fusion.checks import check_broadcasts_to, check_tensors
 from .activations import activate, activation_name
 from .bias import can_hold_back, held_back, with_bias_gradient
 
-_ACTIVATE = Builtin("linear", activate)
+_ACTIVATE = Builtin("linear", activate, promoted=0)
 
 
 @builtin("linear", promoted=1)
