@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import stridewise as sw
-from stridewise.kernels.plan import Launch
 from stridewise.models.explanation import planned_calls
+from stridewise.planning.plan import Launch
 
 from .counted import compiled_for_h100
 

@@ -6,9 +6,9 @@ import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from stridewise.kernels.plan import Launch
 from stridewise.models.explanation import planned_calls
 from stridewise.models.traffic import eager_bytes
+from stridewise.planning.plan import Launch
 
 from .cases import CASES, directions, make_inputs
 from .workers import Job, Record

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import stridewise as sw
-from stridewise.fusion.operands import tensors_in
 from stridewise.models.explanation import planned_calls
+from stridewise.runtime.operands import tensors_in
 
 from .cases import CASES, Function, directions, make_inputs, seeded
 from .inductor import compiled_afresh, forget_tuning

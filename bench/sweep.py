@@ -14,7 +14,7 @@ import torch
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.kernels.tuning import TABLE, TABLE_FILE, Tuning
+from stridewise.planning.tuning import TABLE, TABLE_FILE, Tuning
 
 from .cases import CASES, DTYPES, make_inputs
 from .results import replace

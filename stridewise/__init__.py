@@ -3,12 +3,10 @@
 The names below and those in `stridewise.nn` are the public API. Submodules are internal.
 """
 
-import sys as _sys
-
 from . import nn
 from .backends import backend
+from .dynamo.registration import register as _register
 from .fusion.fuse import fuse
-from .graphs.registration import register as _register
 from .models.acceleration import accelerate
 from .models.explanation import explain
 from .ops.activations import sigmoid, sigmoid_, tanh, tanh_
@@ -47,14 +45,6 @@ from .ops.slices import activate_slices, activate_slices_
 from .ops.softmax import log_softmax, softmax
 
 __version__ = "0.2.0"
-
-# Pickles name the modules in which these were released.
-for _old, _new in {
-    "acceleration": "acceleration",
-    "acceleration_report": "report",
-    "explanation": "explanation",
-}.items():
-    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[f"{__name__}.models.{_new}"]
 
 _register()
 

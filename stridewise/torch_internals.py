@@ -16,7 +16,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
-from torch.utils.checkpoint import _StopRecomputationError
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
@@ -38,9 +37,7 @@ count_function_modes = torch._C._len_torch_function_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # False inside a custom `Function`'s forward, where `no_grad` leaves it alone.
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
-autograd_nodes_made = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]  # by this thread
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]  # `retain_graph`
-RecomputationDone = _StopRecomputationError  # no error, but how a checkpoint stops once it has all that was saved
 # As they appear in Dynamo's graphs.
 _VIEW_ATTRIBUTES = {"T": "numpy_T", "mT": "mT", "H": "matrix_H", "mH": "mH"}
 traced_attributes = {getattr(torch.ops.aten, op): name for name, op in _VIEW_ATTRIBUTES.items()}  # from torch 2.14
@@ -70,11 +67,7 @@ def is_intercepted() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is active."""
-    return _transforms_active() or is_in_forward_mode()
-
-
-def is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    return _transforms_active() or forward_ad._current_level >= 0
 
 
 def is_traced() -> bool:
@@ -154,20 +147,10 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def set_version(tensor: Tensor, version: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-
-
 def below_transforms(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
-
-
-def is_differentiated_by_a_transform(tensor: Tensor) -> bool:
-    while _functorch.is_batchedtensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return _functorch.is_gradtrackingtensor(tensor)
 
 
 def hides_data(tensor: Tensor) -> bool:
@@ -215,15 +198,11 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def is_lazy_zeros(tensor: Tensor) -> bool:
-    return tensor._is_zerotensor()
-
-
 def materialized(tensor: Tensor) -> Tensor:
     """The tensor with all of its values in memory: PyTorch keeps negations and zeros lazily."""
     if tensor.layout != torch.strided:
         return tensor.to_dense()
-    return tensor.clone() if is_lazy_zeros(tensor) or tensor.is_neg() else tensor
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
 
 
 def saved_tensor_hooks_active() -> bool:
@@ -268,10 +247,12 @@ def has_inner_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-def tell_dynamo_of(backend: EntryPoint) -> None:
-    """It looks for entry points only once. `register_backend` would clash with the entry point as that is loaded."""
-    if registry := sys.modules.get("torch._dynamo.backends.registry"):
-        registry._BACKENDS.setdefault(backend.name, backend)
+DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def add_dynamo_backend(registry: Any, backend: EntryPoint) -> None:
+    """Not by `register_backend`, which would clash with an installed entry point as that is loaded."""
+    registry._BACKENDS[backend.name] = backend
 
 
 def example_number(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:

@@ -12,9 +12,9 @@ from stridewise.formula.call import Call, Spec
 from stridewise.formula.graph import Graph
 from stridewise.formula.primitives import HALF_VARIANTS, PRIMITIVES
 from stridewise.kernels.compiler import compile_launch
-from stridewise.kernels.plan import H100_MULTIPROCESSORS, plan
-from stridewise.kernels.work import Memory
 from stridewise.models.explanation import planned_calls
+from stridewise.planning.plan import H100_MULTIPROCESSORS, plan
+from stridewise.planning.work import Memory
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (75, 80, 86, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)

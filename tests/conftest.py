@@ -15,7 +15,8 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.kernels import compiler, space
+from stridewise.kernels import compiler
+from stridewise.planning import space
 
 from .helpers import SIMULATED_GPU
 

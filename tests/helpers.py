@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stridewise as sw
-from stridewise.fusion.operands import tensors_in
+from stridewise.runtime.operands import tensors_in
 
 from .terms import Terms
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from stridewise.fusion import rewrites, spellings, views
+from stridewise.tensors.torch_ops import rewrites, spellings, views
 
 ALIASES = {alias for names in spellings._ALIASES.values() for alias in names.split()}
 RANDOM = {function.__name__.removesuffix("_") for function in rewrites.DRAWS}

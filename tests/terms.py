@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from stridewise.fusion.operands import tensors_in
+from stridewise.runtime.operands import tensors_in
 
 # These only move and add elements, so they do the same to sizes.
 LINEAR = {"sum", "mean", "cat", "stack", "clone", "where", "_unsafe_view", "slice_backward", "select_backward"}

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import stridewise as sw
-from stridewise.fusion.operands import tensors_in
-from stridewise.kernels import compiler, tuning
+from stridewise.kernels import compiler
+from stridewise.planning import tuning
+from stridewise.runtime.operands import tensors_in
 
 from .helpers import DEVICE, assert_equal, compiled, other_work, randn, run_python, saved_bytes
 from .random_models import Cube

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
-from stridewise.graphs import attention
+from stridewise.dynamo import attention
 
 from .helpers import DEVICE, REAL_GPU, assert_equal, compiled, doubles, randn, saved_by, value_and_gradients
 

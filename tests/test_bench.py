@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 from bench import models, plots, report, results, rows, sweep, timing
 from bench.__main__ import main
 from bench.cases import CASES, make_inputs
-from stridewise.kernels import tuning
+from stridewise.planning import tuning
 
 from .helpers import DEVICE, ROOT, run_python
 

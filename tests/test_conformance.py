@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from stridewise.formula.dtypes import HALVES, SUPPORTED
-from stridewise.fusion.operands import tensors_in
+from stridewise.runtime.operands import tensors_in
 
 from .helpers import DEVICE, randn, with_gaps
 from .known import COMPUTING

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from bench.cases import gru, lstm
-from stridewise.fusion.operands import tensors_in
+from stridewise.runtime.operands import tensors_in
 
 from .helpers import DEVICE, check_against_float64, check_derivatives, doubles, other_work, randn, saved_by
 

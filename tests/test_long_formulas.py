@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.fusion.operands import tensors_in
 from stridewise.kernels import rolling, source
+from stridewise.runtime.operands import tensors_in
 
 from .helpers import NAN, assert_same_bits, bits, check_against_float64, positive, randn, tensor
 

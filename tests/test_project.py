@@ -2,8 +2,10 @@
 
 import ast
 import doctest
+import graphlib
 import importlib
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,15 +20,22 @@ PUBLIC = {name: getattr(module, name) for module in (sw, sw.nn) for name in modu
 LAYERS = [
     "torch_internals",
     "cache",
+    "sizes",
     "backends",
     "formula",
+    "planning",
     "kernels",
     "autograd",
+    "runtime",
+    "tensors",
+    "lowering",
     "fusion",
     "ops",
     "nn",
-    "graphs",
+    "dynamo",
     "models",
+    "__init__",
+    "__main__",
 ]
 
 
@@ -114,16 +123,26 @@ def test_ddp_fsdp_and_dtensor_on_two_ranks(tmp_path):
         assert all("rank passed" in output for output in pool.map(rank, range(2)))
 
 
+def imported_files(path):
+    """Those of the package that a file imports, wherever it does so."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in node.names:
+                choices = (base / f"{name.name}.py", base / name.name / "__init__.py", base.with_suffix(".py"))
+                yield next(file for file in choices if file.exists())
+
+
 @pytest.mark.no_kernels
-def test_imports_point_one_way_and_only_kernels_import_triton():
-    for path in (ROOT / "stridewise").rglob("*.py"):
-        parts = path.relative_to(ROOT / "stridewise").with_suffix("").parts
-        if parts[0] not in LAYERS:
-            continue
-        assert parts[0] == "kernels" or not re.search(r"^\s*(import|from) triton", path.read_text(), re.MULTILINE)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                assert LAYERS.index((node.module or node.names[0].name).split(".")[0]) <= LAYERS.index(parts[0]), path
+def test_imports_point_down_without_a_cycle_and_only_kernels_import_triton():
+    def layer(path):
+        return LAYERS.index(path.relative_to(ROOT / "stridewise").parts[0].removesuffix(".py"))
+
+    imports = {path: set(imported_files(path)) for path in (ROOT / "stridewise").rglob("*.py")}
+    for path, imported in imports.items():
+        assert all(layer(other) <= layer(path) for other in imported), path
+        assert path.parent.name == "kernels" or not re.search(r"^\s*(import|from) triton", path.read_text(), re.M)
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 @pytest.mark.no_kernels
@@ -133,3 +152,21 @@ def test_nothing_imports_a_test_file():
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 imported = re.findall(r"\w+", ast.unparse(node))
                 assert not any(name.startswith("test_") for name in imported), f"{path.name}: {ast.unparse(node)}"
+
+
+@pytest.mark.no_kernels
+@pytest.mark.parametrize("first", ["pass", "import torch._dynamo; torch.compiler.list_backends()"])
+def test_the_backends_name_works_from_a_bare_checkout_and_no_distribution_is_added(tmp_path, first):
+    shutil.copytree(ROOT / "stridewise", tmp_path / "stridewise")
+    code = f"""
+import importlib.metadata as metadata, sys, torch
+find = metadata.MetadataPathFinder.find_distributions
+metadata.MetadataPathFinder.find_distributions = lambda *args: (x for x in find(*args[-1:]) if x.name != "stridewise")
+{first}
+names, had_dynamo = [x.name for x in metadata.distributions()], "torch._dynamo" in sys.modules
+import stridewise
+assert names == [x.name for x in metadata.distributions()] and had_dynamo == ("torch._dynamo" in sys.modules)
+assert not [name for name, module in sys.modules.items() if name.startswith("stridewise") and module.__name__ != name]
+print(torch.compile(lambda x: x * 2, backend="stridewise")(torch.ones(1)), stridewise.__file__)
+"""
+    assert f"tensor([2.]) {tmp_path}" in run_python("-c", code, cwd=tmp_path, PYTHONPATH="")

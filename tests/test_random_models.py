@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
-from stridewise.graphs import policy
+from stridewise.dynamo import policy
 
 from .helpers import DEVICE, compiled
 from .random_models import ARGUMENTS, doubled, random_model

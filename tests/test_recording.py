@@ -474,11 +474,6 @@ def test_a_fused_function_may_be_a_default():
     assert pickle.loads(pickle.dumps(Settings())).activation is Settings.activation is decorated
 
 
-def test_released_pickles_of_functions_load():
-    assert pickle.loads(b"cstridewise.acceleration\naccelerate\n.") is sw.accelerate
-    assert pickle.loads(b"cstridewise.explanation\nexplain\n.") is sw.explain
-
-
 @pytest.mark.parametrize("name", ["gt", "ge", "lt", "le", "__rtruediv__", "__rsub__", "rsub"])
 def test_the_order_of_operands_decides_the_strides(backend, name):
     function = getattr(torch, name, None) or getattr(torch.Tensor, name)

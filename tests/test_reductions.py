@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from bench.cases import add_and_norm, rotary
-from stridewise.kernels import compiler, row_choice
-from stridewise.kernels.tuning import TABLE
+from stridewise.kernels import compiler
 from stridewise.models.explanation import planned_calls
+from stridewise.planning import row_choice
+from stridewise.planning.tuning import TABLE
 
 from .helpers import (
     DEVICE,

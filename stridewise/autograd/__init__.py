@@ -1,1 +1,1 @@
-"""Run calls on a backend, and record them for autograd and `torch.func`."""
+"""All about derivatives: the chain rule, what a call saves, batching, and the `torch.autograd.Function` wrappers."""

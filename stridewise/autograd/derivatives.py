@@ -12,10 +12,10 @@ import torch
 
 from ..cache import Section
 from ..formula.call import Call, Spec, Varying
-from ..formula.chain_rule import Key, pull_back, push_forward, restate
 from ..formula.dtypes import compute_dtype
-from ..formula.graph import Formula, Graph, Value, compact
+from ..formula.graph import Formula, Graph, Key, Value, compact
 from ..formula.shapes import strides_like
+from .chain_rule import pull_back, push_forward, restate
 
 Flags = tuple[bool, ...]
 

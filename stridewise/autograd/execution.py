@@ -14,7 +14,7 @@ from ..formula.call import Call, Operand, Spec
 from ..formula.dtypes import SUPPORTED
 from ..formula.eager import evaluate, evaluate_into
 from ..kernels.runner import Writer, kernel_writer, memory_of
-from ..kernels.work import Memory
+from ..planning.work import Memory
 
 _SUPPORTED = frozenset(SUPPORTED)
 

@@ -1,1 +1,1 @@
-"""Scalar expressions as data: their primitives, types, derivatives and eager evaluation."""
+"""Formulas, calls and windows as data, with their primitives, dtypes and evaluation in torch operations."""

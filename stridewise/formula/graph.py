@@ -11,6 +11,7 @@ import torch
 from .dtypes import HALVES, compute_dtype
 
 Number = bool | int | float
+Key = tuple[int, int]  # an operand or output, and one of its windows
 INDEX = -1  # in place of an operand, in the detail of an "index" step
 PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne")
 

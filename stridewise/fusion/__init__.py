@@ -1,1 +1,1 @@
-"""From a Python call to calls of formulas: recording, lowering, and running the result."""
+"""Capture: record the torch calls of a Python function, and remember what they became."""

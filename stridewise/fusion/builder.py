@@ -9,12 +9,12 @@ import torch
 
 from .. import torch_internals as internals
 from ..formula.numbers import is_large
-from .refusal import BadArguments, Unknown
-from .rounding import JUMPING_FUNCTIONS
-from .spellings import KNOWN, name_of
-from .tensor_graph import Meta, Passed, TensorGraph, Traced
+from ..lowering.rounding import JUMPING_FUNCTIONS
+from ..tensors.errors import BadArguments, Unknown
+from ..tensors.graph import Meta, Passed, TensorGraph, Traced
+from ..tensors.torch_ops.spellings import KNOWN, name_of
+from ..tensors.torch_ops.views import detach
 from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots, slots_of
-from .views import detach
 
 
 class Visible(NamedTuple):

@@ -19,10 +19,9 @@ from ..backends import requested_backend
 from ..cache import Section
 from ..formula.call import common_device
 from ..formula.dtypes import HALVES, SUPPORTED, floating, kind_of, promote
-from ..torch_internals import is_any_autocast_enabled, is_intercepted
-from .lowering import Uses, lower
-from .observer import Observation, observer
-from .operands import (
+from ..lowering.lower import Uses, lower
+from ..runtime.observer import Observation, observer
+from ..runtime.operands import (
     autocast_dtypes,
     autocasts,
     check_fallback_allowed,
@@ -32,12 +31,14 @@ from .operands import (
     unboxed,
     unsupported,
 )
-from .recording import begin, current, keep
-from .schedule import Outputs, Schedule
-from .sharded import are_shards
-from .spellings import KNOWN, Spelling
+from ..runtime.schedule import Outputs, Schedule
+from ..runtime.shards import are_shards
+from ..tensors.graph import NumberRule
+from ..tensors.torch_ops.spellings import KNOWN, Spelling
+from ..torch_internals import is_any_autocast_enabled, is_intercepted
+from .recording import begin, current
 from .stand_ins import StandIn
-from .tensor_graph import NumberRule
+from .state import keep
 
 
 @dataclass(frozen=True, eq=False)

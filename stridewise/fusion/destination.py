@@ -19,11 +19,11 @@ from ..formula.call import Call, Spec, common_device
 from ..formula.dtypes import can_cast
 from ..formula.graph import subset
 from ..kernels.runner import Writer
+from ..runtime.checks import check_tensors, check_writable
+from ..runtime.observer import Observation, observer
+from ..runtime.operands import autocasts, left_to_torch, normalized, unsupported
+from ..runtime.overlap import check_no_internal_overlap, is_same_memory, needs_copy, span
 from .builtin import Builtin, Recorded, is_being_recorded, recorded, run
-from .checks import check_tensors, check_writable
-from .observer import Observation, observer
-from .operands import autocasts, left_to_torch, normalized, unsupported
-from .overlap import check_no_internal_overlap, is_same_memory, needs_copy, span
 from .refusal import refuse
 from .stand_ins import StandIn
 

@@ -7,21 +7,18 @@ could see a write that has been put off, or change what a kernel has yet to read
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from .journal import surely_written
-from .operands import tensors_in
+from ..runtime.operands import tensors_in
+from ..tensors.torch_ops.spellings import name_of
 from .refusal import custom_function, refuse, refuse_without_grad
-from .spellings import name_of
 from .stand_ins import StandIn
+from .state import RecordingState
 from .tree import Node, given_values, mask_of, replay, slots_of
-
-if TYPE_CHECKING:
-    from .recording import Recording
 
 _HINTS = {
     "setattr": "setting a tensor's attribute",
@@ -32,7 +29,18 @@ _HINTS = {
 }
 _LENDS_MEMORY = ("numpy", "__array__", "__dlpack__", "untyped_storage", "storage")  # to writers that PyTorch cannot see
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")  # parts of names
+_SETTERS = ("__set__", "setattr", "requires_grad_", "detach_")  # of attributes
 _READ_BEFORE = "a write to a tensor that the function has already read"
+
+
+def surely_written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """What a call is sure to write to. The version counters catch the rest, afterwards."""
+    name = getattr(func, "__name__", "")
+    by_operator = name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
+    by_name = (name.endswith("_") and not name.endswith("__")) or name in ("__setitem__", *_SETTERS)
+    first = [*args, *kwargs.values()][:1] if by_operator or by_name or kwargs.get("inplace") else ()
+    declared = [args[at] if at < len(args) else kwargs.get(key) for at, key in internals.written_arguments(func)]
+    return [*{id(x): x for x in tensors_in((first, declared, kwargs.get("out")))}.values()]
 
 
 def describe(func: Any) -> str:
@@ -42,7 +50,7 @@ def describe(func: Any) -> str:
     return _HINTS.get(name, f"`{name}`, which is not among its operations")
 
 
-def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(recording: RecordingState, what: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = tensors_in((args, kwargs))
     function = custom_function() if recording.forward_grad > internals.is_forward_grad_enabled() else None
     if depends_on_arguments(recording, tensors):
@@ -52,7 +60,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
     ):
         return _inside_a_function(recording, given, func, args, kwargs)
     if not tensors:
-        return recording.journal.call(func, args, kwargs)
+        return func(*args, **kwargs)
     make_writes_seen(recording, tensors)
     settle(recording)
     written = surely_written(func, args, kwargs)
@@ -66,7 +74,7 @@ def run(recording: "Recording", what: str, func: Callable[..., Any], args: Any, 
         reached = recording.node.real if may_reach_all else _sharing(recording, tensors)
         read = _still_needed(recording, reached & ~_sharing(recording, written))
         versions = list(map(internals.version, read))
-    result = recording.journal.call(func, args, kwargs)
+    result = func(*args, **kwargs)
     with internals.without_torch_functions():
         if versions != list(map(internals.version, read)):
             refuse(_READ_BEFORE)
@@ -80,7 +88,7 @@ def _may_hide_a_write(func: Any, kwargs: dict[str, Any]) -> bool:
     return name in _LENDS_MEMORY or any(part in name for part in _KEEPS_STATISTICS) or bool(kwargs.get("max_norm"))
 
 
-def check_addresses(recording: "Recording", slots: Iterable[int]) -> None:
+def check_addresses(recording: RecordingState, slots: Iterable[int]) -> None:
     """No torch function mode sees `set_` or `swap_tensors`, after which a kernel would misread the tensor."""
     with internals.without_torch_functions():
         for slot in slots:
@@ -89,7 +97,7 @@ def check_addresses(recording: "Recording", slots: Iterable[int]) -> None:
 
 
 def _inside_a_function(
-    recording: "Recording", stand_ins: Sequence[StandIn], func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    recording: RecordingState, stand_ins: Sequence[StandIn], func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Autograd cannot see that a stand-in needs a gradient, so a custom `Function` may have only those that need none.
 
@@ -100,40 +108,40 @@ def _inside_a_function(
         refuse_without_grad()
     values: dict[int, Any] = dict(recording.real)
     with internals.without_torch_functions():
-        replay(_computing(recording, slots), recording.inputs, values, recording.journal)
+        replay(_computing(recording, slots), recording.inputs, values)
         writes = any(type(x) is StandIn for x in surely_written(func, args, kwargs))
         if writes or any(values[x.slot].requires_grad for x in stand_ins):
             refuse_without_grad()
     args, kwargs = internals.tree_map_only(StandIn, lambda x: values[x.slot], (args, kwargs))
-    return recording.journal.call(func, args, kwargs)
+    return func(*args, **kwargs)
 
 
-def depends_on_arguments(recording: "Recording", tensors: Sequence[Tensor]) -> bool:
+def depends_on_arguments(recording: RecordingState, tensors: Sequence[Tensor]) -> bool:
     return any(id(x) in recording.nested for x in tensors) or bool(
         _slots(recording, tensors) & recording.node.dependent
     )
 
 
-def settle(recording: "Recording") -> None:
+def settle(recording: RecordingState) -> None:
     """Turn each stand-in that is still in use, and does not depend on the arguments, into the real tensor."""
     if slots := recording.unsettled():
         values = _make_real(recording, slots, _computing(recording, mask_of(slots)), dict(recording.real))
         recording.add_settled({slot: values[slot] for slot in slots})
 
 
-def make_writes_seen(recording: "Recording", tensors: Sequence[Tensor]) -> None:
+def make_writes_seen(recording: RecordingState, tensors: Sequence[Tensor]) -> None:
     if _sees_pending_writes(recording, tensors):
         _run_everything(recording)
 
 
-def keep_stored(recording: "Recording", returned: Sequence[Tensor]) -> None:
+def keep_stored(recording: RecordingState, returned: Sequence[Tensor]) -> None:
     """At the end: what the function has stored away must become real, if it does not depend on the arguments."""
     stored = mask_of(recording.held()) & ~_slots(recording, returned) & ~recording.node.dependent
     if stored and (stored & recording.node.pending or _sees_pending_writes(recording, ())):
         _run_everything(recording)
 
 
-def _run_everything(recording: "Recording") -> None:
+def _run_everything(recording: RecordingState) -> None:
     """In PyTorch, in the function's order. The recording starts afresh."""
     check_addresses(recording, recording.addresses)
     node, first = recording.node, recording.root.slots
@@ -142,7 +150,7 @@ def _run_everything(recording: "Recording") -> None:
     recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
 
 
-def _make_real(recording: "Recording", slots: Sequence[int], path: Sequence[Node], values: dict[int, Any]) -> Any:
+def _make_real(recording: RecordingState, slots: Sequence[int], path: Sequence[Node], values: dict[int, Any]) -> Any:
     def made(slot: int, tensor: Tensor) -> Tensor:
         if slot not in slots:
             return tensor
@@ -151,11 +159,11 @@ def _make_real(recording: "Recording", slots: Sequence[int], path: Sequence[Node
         return stand_in
 
     with internals.without_torch_functions():
-        replay(path, recording.inputs, values, recording.journal, made)
+        replay(path, recording.inputs, values, made)
     return values
 
 
-def _sees_pending_writes(recording: "Recording", tensors: Sequence[Tensor]) -> bool:
+def _sees_pending_writes(recording: RecordingState, tensors: Sequence[Tensor]) -> bool:
     """Whether a call on these tensors would, or the settling before it."""
     node = recording.node
     if not node.pending:
@@ -172,13 +180,13 @@ def _reads(path: Iterable[Node]) -> int:
     return functools.reduce(operator.or_, (node.reads for node in path), 0)
 
 
-def _slots(recording: "Recording", tensors: Sequence[Tensor]) -> int:
+def _slots(recording: RecordingState, tensors: Sequence[Tensor]) -> int:
     """Of those that have one."""
     known = (recording.slot_of(x) if type(x) is StandIn else recording.slots.get(id(x)) for x in tensors)
     return mask_of(slot for slot in known if slot is not None)
 
 
-def _computing(recording: "Recording", slots: int) -> list[Node]:
+def _computing(recording: RecordingState, slots: int) -> list[Node]:
     """The calls that lead from real tensors to these slots."""
     nodes, real = [], recording.node.real
     node: Any = recording.node
@@ -190,7 +198,7 @@ def _computing(recording: "Recording", slots: int) -> list[Node]:
     return nodes[::-1]
 
 
-def _still_needed(recording: "Recording", slots: int) -> list[Tensor]:
+def _still_needed(recording: RecordingState, slots: int) -> list[Tensor]:
     """Of the real tensors in these slots, those that the kernels may have yet to read."""
     node = recording.node
     if not slots & (node.dependent | node.pending | node.ever_read):
@@ -201,11 +209,11 @@ def _still_needed(recording: "Recording", slots: int) -> list[Tensor]:
     return tensors_in([_given(recording, slot) for slot in slots_of(slots & node.needed)])
 
 
-def _given(recording: "Recording", slot: int) -> Any:
+def _given(recording: RecordingState, slot: int) -> Any:
     return recording.inputs[slot] if slot < recording.root.slots else recording.real[slot]
 
 
-def _sharing(recording: "Recording", tensors: Sequence[Tensor]) -> int:
+def _sharing(recording: RecordingState, tensors: Sequence[Tensor]) -> int:
     """The real slots that share a storage with these. Each is looked at once, so that many calls take linear time."""
     memory = recording.memory
     for slot in slots_of(recording.node.real & ~recording.indexed):

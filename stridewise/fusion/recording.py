@@ -3,8 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from sys import getrefcount
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +11,14 @@ from torch import Tensor, get_default_dtype, is_grad_enabled
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import torch_internals as internals
-from ..autograd.execution import signature
-from ..cache import Section
-from ..formula.call import CPU
-from ..formula.dtypes import number_dtype
 from ..formula.numbers import is_large
+from ..runtime.observer import observer
+from ..runtime.operands import autocast_dtypes, tensors_in
+from ..tensors.errors import Unknown
+from ..tensors.graph import Meta
+from ..tensors.torch_ops.random import new_seed, random_integers
+from ..tensors.torch_ops.rewrites import DRAWS, REWRITES
+from ..tensors.torch_ops.spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
 from ..torch_internals import (
     count_function_modes,
     is_any_autocast_enabled,
@@ -26,35 +28,21 @@ from ..torch_internals import (
 )
 from . import independent
 from .builder import Builder
-from .chance import new_seed, random_integers
-from .journal import Journal
-from .observer import observer
-from .operands import autocast_dtypes, has_symbolic_sizes, tensors_in, unsupported
-from .refusal import Unknown, refuse, refuse_without_grad, users_line
-from .rewrites import DRAWS, REWRITES
-from .spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
+from .refusal import refuse, refuse_without_grad, users_line
 from .stand_ins import ENDED, METADATA, StandIn
-from .tensor_graph import Meta
+from .state import RecordingState, keep
 from .tree import LARGE, NESTED, NOT_RECORDED, ROOT, Node, Pattern, TorchCall, nodes, slots_of
-
-V = TypeVar("V")
 
 MAX_OPERATIONS = 1000  # that lead to one value
 _CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
 _OF_THE_OBJECT = ("__repr__", "grad", "requires_grad", "is_leaf")  # these need no values that are still to come
 _known_node, _known_spelling = nodes.get, KNOWN.get
-_UNHELD = (lambda items: getrefcount(items[0]))([object()])  # the references to what only a list holds
 _idle: list["Recording"] = []  # `pop` and `append` are atomic, so a thread has its recording to itself
 
 
 def current() -> "Recording | None":
     """The recording that would see a torch call."""
     return next((mode for mode in reversed(internals.function_modes()) if type(mode) is Recording), None)
-
-
-def keep(section: Section[V], key: Any, value: V) -> V:
-    """`explain` keeps nothing: it takes a path of its own, on which each call notes its line."""
-    return value if observer.get() else section.put(key, value)
 
 
 def begin(inputs: list[Any], signatures: Any, nested: Collection[int] = ()) -> "Recording":
@@ -78,26 +66,8 @@ def begin(inputs: list[Any], signatures: Any, nested: Collection[int] = ()) -> "
     return recording
 
 
-class Recording(TorchFunctionMode):
-    """Between calls it holds only its stand-ins."""
-
-    def __init__(self) -> None:
-        self.stand_ins: list[StandIn] = []  # by slot
-        self.node = self.root = ROOT  # the latter has only the arguments
-        self.grad = self.forward_grad = True  # the caller's modes
-        self.inputs: list[Any] = []  # by place: tensors and numbers, in the order in which they were met
-        self.nested: Collection[int] = ()
-        self.slots: dict[int, int] = {}  # of the real tensors that the function itself holds, by id
-        self.real: dict[int, Tensor] = {}  # those tensors, by slot
-        self.builder: Builder | None = None
-        self.level = 0  # of `torch.func`, outside the function
-        self.is_traced = False
-        self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
-        self.kept: list[Tensor] = []  # so that their ids stay theirs
-        self.addresses: dict[int, int] = {}  # of the ordinary tensors in `real` when they were met, by slot
-        self.memory: dict[Any, int] = {}  # the real slots by their storage; see `independent._sharing`
-        self.indexed = 0  # the slots in that
-        self.journal = Journal()
+class Recording(RecordingState, TorchFunctionMode):
+    """The function mode that answers each torch call with stand-ins."""
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         modes = count_function_modes()
@@ -120,35 +90,10 @@ class Recording(TorchFunctionMode):
             for slot in self.held():
                 vars(self.release(slot))["recording"] = ENDED
         self.inputs, self.nested, self.builder, self.level, self.is_traced = [], (), None, 0, False
-        self.journal = Journal()
         if self.real or self.kept or self.draws or self.indexed:
             self.slots, self.real, self.addresses, self.draws, self.kept = {}, {}, {}, {}, []
             self.memory, self.indexed = {}, 0
         _idle.append(self)
-
-    def held(self) -> list[int]:
-        """The slots whose stand-ins something else refers to."""
-        stand_ins = self.stand_ins
-        return [slot for slot in range(self.node.slots) if getrefcount(stand_ins[slot]) > _UNHELD]
-
-    def unsettled(self) -> list[int]:
-        """The held slots that PyTorch could compute now, since no argument or write that was put off leads to them."""
-        node, stand_ins = self.node, self.stand_ins
-        slots = slots_of((1 << node.slots) - 1 & ~(node.real | node.dependent | node.pending))
-        return [slot for slot in slots if getrefcount(stand_ins[slot]) > _UNHELD]
-
-    def release(self, slot: int) -> StandIn:
-        released, self.stand_ins[slot] = self.stand_ins[slot], StandIn.make(self, slot)
-        return released
-
-    def grow(self) -> None:
-        self.stand_ins += [StandIn.make(self, slot) for slot in range(len(self.stand_ins), self.node.slots)]
-
-    def meta(self, slot: int) -> Meta | None:
-        return self.node.meta(slot)
-
-    def check_running(self) -> None:
-        """It is: a stand-in that outlives its call is given `ENDED` instead."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         spelling = _known_spelling(func)
@@ -244,14 +189,6 @@ class Recording(TorchFunctionMode):
         self.draws[like.device] = seed, count + 1
         return handle_torch_function(random_integers, (like, seed), like, seed, count, is_coarse)  # type: ignore[no-any-return]
 
-    def restart(self, dependent: Sequence[Tensor]) -> None:
-        """All that was recorded has now been run. These real tensors, which it made or wrote, count as arguments."""
-        self.kept += dependent
-        self.nested = {*self.nested, *map(id, dependent)}
-        self.node, self.builder, self.slots, self.real, self.addresses = self.root, None, {}, {}, {}
-        self.memory, self.indexed = {}, 0
-        del self.inputs[self.root.inputs :]
-
     def _pattern(self, x: Any, spelling: Spelling, numbers: list[Any]) -> Pattern:
         kind = type(x)
         if kind is int or kind is float:
@@ -271,47 +208,6 @@ class Recording(TorchFunctionMode):
             if type(plain) in _CONSTANTS:
                 return self._pattern(plain, spelling, numbers)
         raise Unknown(f"an argument of type {kind.__name__}")
-
-    def slot_of(self, tensor: Tensor) -> int:
-        """A real tensor becomes an input when it is first met."""
-        if type(tensor) is StandIn:
-            if tensor.recording is not self:
-                tensor.recording.check_running()
-                refuse("a tensor of another fused call that is still running")
-            return tensor.slot
-        if (slot := self.slots.get(id(tensor))) is None:
-            is_argument = id(tensor) in self.nested
-            ordinary = not self.is_traced and signature((tensor,))
-            key = (self.node, is_argument, ordinary or (self.described(tensor),))
-            slot = self.slots[id(tensor)] = self.node.slots
-            self.node = _known_node(key) or keep(nodes, key, self.node.with_inputs([self.meta_of(tensor)], is_argument))
-            self.real[slot] = tensor
-            if ordinary:
-                self.addresses[slot] = tensor.data_ptr()
-            self.inputs.append(tensor)
-            self.grow()
-        return slot
-
-    def add_settled(self, tensors: dict[int, Tensor]) -> None:
-        """What these slots stood for has been computed."""
-        slots, values = tuple(tensors), tuple(tensors.values())
-        key = (self.node, slots, (not self.is_traced and signature(values)) or tuple(map(self.described, values)))
-        self.node = _known_node(key) or keep(nodes, key, self.node.with_settled(slots))
-        self.inputs += values
-        self.real |= tensors
-        self.slots |= {id(tensor): slot for slot, tensor in tensors.items()}
-
-    def described(self, x: Any) -> Any:
-        """In place of a signature."""
-        return type(x), self.meta_of(x), is_large(x)
-
-    def meta_of(self, x: Any) -> Meta | None:
-        if not isinstance(x, Tensor):
-            return Meta((), (), number_dtype(x), CPU)
-        # A transform that began inside the function would unwrap a stand-in.
-        if unsupported((x,)) or has_symbolic_sizes((x,)) or internals.transform_level(x) > self.level:
-            return None
-        return Meta(tuple(x.shape), x.stride(), x.dtype, x.device)
 
     def built(self) -> Builder:
         """The graph of the whole path."""

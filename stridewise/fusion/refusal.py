@@ -16,14 +16,6 @@ _ADVICE = (
 )
 
 
-class Unknown(Exception):
-    """An operation that cannot be part of a formula. It is refused only if it depends on the arguments."""
-
-
-class BadArguments(TypeError):
-    """PyTorch's own error, as opposed to ours for a spelling that we lack."""
-
-
 def refuse(what: str, frame: FrameType | None = None) -> NoReturn:
     path, line = users_line(frame)
     source = linecache.getline(path, line).strip()

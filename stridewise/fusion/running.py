@@ -14,21 +14,21 @@ from .. import torch_internals as internals
 from ..autograd.execution import signature
 from ..backends import requested_backend
 from ..cache import Section
+from ..lowering.lower import Uses, lower
+from ..runtime.observer import observer
+from ..runtime.operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
+from ..runtime.schedule import Outputs, Schedule
+from ..runtime.shards import are_shards
+from ..runtime.writes import bind_writes
 from ..torch_internals import is_intercepted
 from . import independent
-from .journal import Journal
-from .lowering import Uses, lower
-from .observer import observer
-from .operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
-from .recording import Recording, begin, current, keep
+from .recording import Recording, begin, current
 from .refusal import refuse
-from .schedule import Outputs, Schedule
-from .sharded import are_shards
 from .stand_ins import StandIn
+from .state import keep
 from .tree import Node, given_values, replay
 from .under_dynamo import inline
 from .visible import read_again, with_visible
-from .writes import bind_writes
 
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
 
@@ -76,7 +76,6 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
             return function(*args, **kwargs)
 
     recording = begin(tensors, signatures, nested)
-    journal = recording.journal
     try:
         for place, slot in places:
             values[place] = recording.stand_ins[slot]
@@ -101,19 +100,12 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
         key = node, wanted, backend, _constant(inputs, torch.is_grad_enabled()) if node.pending else None
         leaf = _known_leaf(key) or _leaf(recording, *key[1:], signatures is not None)
-    except BaseException as error:
+    except BaseException:
         torch.set_grad_enabled(recording.grad)  # an interrupt may have come while a `no_grad` block was ending
-        try:
-            recording.end()  # first, since what the function has stored away is computed from the written values
-        finally:
-            journal.undo(error)
         raise
-    try:
+    finally:
         recording.end()
-        outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
-    except Exception as error:
-        journal.undo(error)
-        raise
+    outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
     return rebuild(outputs) if rebuild else outputs[0]
 
 
@@ -225,12 +217,8 @@ def _bound(
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
     """The function's own torch calls."""
-    values, journal = given_values(node.path(), inputs), Journal()
-    try:
-        replay(node.path(), inputs, values, journal)
-    except Exception as error:
-        journal.undo(error)
-        raise
+    values = given_values(node.path(), inputs)
+    replay(node.path(), inputs, values)
     return [values[slot] for slot in wanted]
 
 

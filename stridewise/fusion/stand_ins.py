@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .. import torch_internals as internals
+from ..runtime.checks import dim_from_end
+from ..runtime.operands import tensors_in
+from ..tensors.graph import Meta
+from ..tensors.torch_ops.spellings import spelling_of
 from ..torch_internals import is_any_autocast_enabled, is_forward_grad_enabled
-from .checks import dim_from_end
-from .operands import tensors_in
 from .refusal import refuse
-from .spellings import spelling_of
-from .tensor_graph import Meta
 from .tree import nodes
 
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ..cache import Section
-from .journal import Journal
-from .operands import autocast_dtypes
-from .tensor_graph import Meta, NumberRule
+from ..runtime.operands import autocast_dtypes
+from ..tensors.graph import Meta, NumberRule
 
 # A pattern stands for a call's argument, and is its part of a key. It is one of:
 # - a tensor's slot, as an int;
@@ -137,7 +136,6 @@ def replay(
     path: Sequence[Node],
     inputs: Sequence[Any],
     values: dict[int, Any],
-    journal: Journal,
     made: Callable[[int, Tensor], Tensor] | None = None,
 ) -> None:
     """Make the calls of a path for real, and fill the slots that `values` lacks. `made` may replace new tensors."""
@@ -149,7 +147,7 @@ def replay(
                 for device in dict(set(call.autocast) ^ set(autocast_dtypes())):
                     dtype = dict(call.autocast).get(device)
                     stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-                returned = journal.call(call.func, args, kwargs)
+                returned = call.func(*args, **kwargs)
             for slot, y in zip(node.results, returned if isinstance(node.result, tuple) else [returned], strict=True):
                 if slot not in values:
                     values[slot] = made(slot, y) if made else y

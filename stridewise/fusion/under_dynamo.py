@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from .. import torch_internals as internals
-from .operands import tensors_in, unsupported
-from .rewrites import DRAWS
-from .spellings import READS_ONLY_METADATA
+from ..runtime.operands import tensors_in, unsupported
+from ..tensors.torch_ops.rewrites import DRAWS
+from ..tensors.torch_ops.spellings import READS_ONLY_METADATA
 
 OWN_DRAW = "stridewise_own_draw"
 _STARTS = "stridewise_starts"  # the last node before each fused call that is being traced

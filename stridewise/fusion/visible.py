@@ -7,8 +7,8 @@ So if later steps pass a gradient through such a tensor, they read the real one,
 from collections.abc import Sequence
 from typing import Any
 
+from ..tensors.graph import TensorGraph, Traced
 from .builder import Builder, Visible
-from .tensor_graph import TensorGraph, Traced
 
 
 def read_again(builder: Builder, wanted: Sequence[int]) -> list[Visible]:

@@ -1,1 +1,1 @@
-"""The Triton kernels and their launch plans. Planning works without Triton; nothing else imports it."""
+"""The Triton kernel, and what compiles and launches it. Nothing outside this folder imports Triton."""

@@ -14,14 +14,14 @@ from triton.compiler import ASTSource
 from triton.runtime import driver
 
 from ..formula.primitives import CHECKS
-from .arguments import Reduction, RowPass, RowTerm, Runtime
+from ..planning.arguments import Reduction, RowPass, RowTerm, Runtime
+from ..planning.passes import Term
+from ..planning.plan import H100_MULTIPROCESSORS, Launch
+from ..planning.tiling import WARP
 from .language import INTERPRETED
 from .map_kernel import map_kernel
-from .passes import Term
-from .plan import H100_MULTIPROCESSORS, Launch
 from .rolling import Threads
 from .source import exp_function, formula_function, triton_dtype
-from .tiling import WARP
 
 Starter = Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the pointers and the scalars
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 from triton import OutOfResources
 
 from ..formula.call import Call
-from .plan import Launch, Plan, plan
-from .space import LARGEST_TILE
-from .work import Memory
+from ..planning.plan import Launch, Plan, plan
+from ..planning.space import LARGEST_TILE
+from ..planning.work import Memory
 
 Loaded = TypeVar("Loaded")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .arguments import Layout, Peel, Ragged, TileAxis
+from ..planning.arguments import Layout, Peel, Ragged, TileAxis
 from .language import convert, device_function
 
 

@@ -7,7 +7,7 @@ it, in a fixed order. A formula with reductions is given its rows' statistics, w
 import triton
 import triton.language as tl
 
-from .arguments import Layout, Peel, Ragged, Reduction, Share, TileAxis
+from ..planning.arguments import Layout, Peel, Ragged, Reduction, Share, TileAxis
 from .indexing import (
     Known,
     Program,

@@ -5,7 +5,7 @@ Statistics keep both sides of the tile, with size 1 along those that are reduced
 
 import triton.language as tl
 
-from .arguments import Reduction, RowPass, TileAxis
+from ..planning.arguments import Reduction, RowPass, TileAxis
 from .arithmetic import divide, maximum, minimum
 from .indexing import Known, Program, Tile, load_at, load_tile, offset, store, tile_at
 from .language import device_function, extremum, loop_bound

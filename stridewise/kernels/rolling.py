@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ..formula.graph import Step
-from .code_size import code_size
+from ..planning.code_size import code_size
 from .language import device_function
 
 _BUDGET = 4096  # the code size of a formula's copies, which take about a second to compile

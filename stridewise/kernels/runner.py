@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..formula.call import Call, Operand
-from .space import VECTOR_BYTES
-from .work import Memory
+from ..planning.space import VECTOR_BYTES
+from ..planning.work import Memory
 
 Writer = Callable[[tuple[Any, ...]], None]  # takes the operands and then the outputs
 

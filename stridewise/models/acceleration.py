@@ -15,9 +15,9 @@ from .. import torch_internals as internals
 from ..backends import requested_backend, resolve
 from ..formula.shapes import broadcast_shape, is_dense
 from ..fusion.builtin import Builtin, run
-from ..fusion.operands import left_to_torch
-from ..kernels import tuning
 from ..ops import activations, binary, gates, softmax
+from ..planning import tuning
+from ..runtime.operands import left_to_torch
 from .report import Report, described
 
 
@@ -54,7 +54,7 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
 
 _REPLACEMENTS = _replacements()
 _ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
-_EXECUTING_LAYERS = tuple(f"stridewise.{layer}" for layer in ("autograd.", "kernels.", "fusion.lowering"))
+_EXECUTING_LAYERS = tuple(f"stridewise.{layer}" for layer in ("autograd.", "kernels.", "planning.", "lowering."))
 
 
 @contextmanager

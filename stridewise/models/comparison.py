@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..autograd.walking import nodes_behind
-from ..fusion.operands import autocast_dtypes, tensors_in
+from ..runtime.operands import autocast_dtypes, tensors_in
 from .traffic import ByteCounter
 
 _COMPUTE_BOUND = ("mm", "convolution", "attention", "embedding")  # and the lookups, which are the same either way

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..kernels.plan import Launch, Plan
+from ..planning.plan import Launch, Plan
 
 
 class PlannedCall(NamedTuple):

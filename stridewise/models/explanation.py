@@ -12,11 +12,11 @@ from .. import torch_internals as internals
 from ..autograd.derivatives import gradients
 from ..backends import backend, requested_backend, resolve
 from ..formula.call import Call
-from ..fusion.observer import Observation, observer, observers_mode
-from ..fusion.operands import tensors_in
-from ..kernels.plan import H100_MULTIPROCESSORS, Plan, plan
 from ..kernels.runner import memory_of
-from ..kernels.work import Memory
+from ..planning.plan import H100_MULTIPROCESSORS, Plan, plan
+from ..planning.work import Memory
+from ..runtime.observer import Observation, observer, observers_mode
+from ..runtime.operands import tensors_in
 from .comparison import Attention, step_bytes
 from .description import Explanation, PlannedCall
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..backends import backend
-from ..fusion.operands import unboxed
+from ..runtime.operands import unboxed
 from .explanation import explain
 from .traffic import eager_bytes, meta_like
 

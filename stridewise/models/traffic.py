@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..fusion.operands import tensors_in
+from ..runtime.operands import tensors_in
 
 
 def stored_bytes(tensors: Sequence[Tensor]) -> int:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..fusion.builtin import Builtin
-from ..fusion.checks import check_tensors
 from ..fusion.destination import run_in_place, run_into
+from ..runtime.checks import check_tensors
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,

@@ -9,9 +9,9 @@ from torch.overrides import handle_torch_function
 
 from .. import torch_internals as internals
 from ..fusion.builtin import is_being_recorded
-from ..fusion.elementwise import cast, emit
-from ..fusion.spellings import KNOWN, Spelling
-from ..fusion.tensor_graph import Traced
+from ..tensors.graph import Traced
+from ..tensors.torch_ops.elementwise import cast, emit
+from ..tensors.torch_ops.spellings import KNOWN, Spelling
 
 _ORDINARY = (*internals.ORDINARY_TYPES, internals.FakeTensor)
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..fusion.builtin import Builtin, as_tensors, run
-from ..fusion.checks import integer
 from ..fusion.destination import run_in_place, run_into
-from ..fusion.exact_division import DIVIDE, divide
-from ..fusion.operands import Scalar
+from ..runtime.checks import integer
+from ..runtime.operands import Scalar
+from .exact_division import DIVIDE, divide
 
 Operand = Tensor | Scalar
 

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ..formula.dtypes import DIMENSIONED, floating, promote
 from ..fusion.builtin import builtin, run
-from ..fusion.checks import check_tensors, dim_from_end
-from ..fusion.lowering import Uses
+from ..lowering.lower import Uses
+from ..runtime.checks import check_tensors, dim_from_end
 from .activations import ACTIVATIONS, activation_name
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from .. import torch_internals as internals
 from ..fusion.builtin import Builtin, builtin, run
-from ..fusion.checks import check_broadcasts_to, check_tensors
+from ..runtime.checks import check_broadcasts_to, check_tensors
 from .activations import activate, activation_name
 from .bias import can_hold_back, held_back, with_bias_gradient
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..fusion.builtin import run_by_keywords
-from ..fusion.checks import check_optional_tensors, check_tensors
+from ..runtime.checks import check_optional_tensors, check_tensors
 
 
 def rms_norm(

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..fusion.builtin import Builtin, builtin, run
-from ..fusion.checks import check_tensors, dim_from_end, integer
-from ..fusion.code_table import CODES, Named, can_read_table, code_table
 from ..fusion.destination import run_in_place
-from ..kernels.space import VECTOR_BYTES
+from ..planning.space import VECTOR_BYTES
+from ..runtime.checks import check_tensors, dim_from_end, integer
 from .activations import ACTIVATIONS, activation_name, as_floating
+from .code_table import CODES, Named, can_read_table, code_table
 
 Activations = Mapping[int, str | None] | Sequence[str | None]
 

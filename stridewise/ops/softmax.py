@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..formula.dtypes import compute_dtype, kind_of, promote
 from ..fusion.builtin import Builtin, builtin, is_being_recorded, run
-from ..fusion.checks import check_broadcasts_to, check_tensors, dim_from_end
-from ..fusion.operands import autocasts
+from ..runtime.checks import check_broadcasts_to, check_tensors, dim_from_end
+from ..runtime.operands import autocasts
 
 _LOG_SOFTMAX = Builtin("log_softmax", torch.log_softmax, promoted=0)
 

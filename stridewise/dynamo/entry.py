@@ -1,0 +1,68 @@
+"""What `torch.compile(..., backend="stridewise")` calls for each graph."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .. import torch_internals as internals
+from ..runtime.observer import Observation, observer, observers_mode
+from ..runtime.operands import tensors_in
+from .nodes import example, is_pick, name_of, source_line
+from .partition import fuse_regions
+from .policy import reason_to_leave
+from .preparation import prepare
+from .region import Region
+from .repairs import body_names, is_checkpoint, repair
+from .roles import verdict
+from .streams import keeping_the_stream, switches_streams
+
+
+def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    if settings:
+        raise ValueError(f"the stridewise backend takes no `mode` or `options`, but got {settings}")
+    repair(module)
+    regions: list[Region] = []
+    left: list[Observation] = []
+    as_traced, fused = module.forward, _fused(module, regions, left).forward
+    devices = {region.device for region in regions}
+
+    def chosen() -> Callable[..., Any]:
+        return as_traced if all(map(reason_to_leave, devices)) else fused
+
+    def run(*args: Any) -> Any:
+        if observe := observer.get():
+            args = internals.as_fake(args)
+            for seen in left:
+                observe(seen)
+            with observers_mode.get():
+                return chosen()(*args)
+        return (as_traced if internals.is_traced() else chosen())(*args)
+
+    def run_with_streams(*args: Any) -> Any:
+        with keeping_the_stream():
+            return run(*args)
+
+    return run_with_streams if switches_streams(module) else run
+
+
+def _fused(
+    module: GraphModule, regions: list[Region], left: list[Observation], is_recomputed: bool = False
+) -> GraphModule:
+    """A copy in which regions are calls. Adds to the two lists."""
+    graph = copy.deepcopy(module.graph)
+    prepare(graph)
+    bodies = {name: is_checkpoint(node) for node in graph.nodes for name in body_names(node)}
+    left += [
+        Observation(f"{name_of(node)} at {source_line(node)}", (), None, verdict(node).reason, in_a_graph=True)
+        for node in graph.nodes
+        if verdict(node).reason and tensors_in(example(node)) and not is_pick(node) and not body_names(node)
+    ]
+    regions += fuse_regions(graph, is_recomputed)
+    fused = GraphModule(module, graph)
+    fused.meta = module.meta
+    for name, is_checkpointed in bodies.items():
+        body: Any = module.get_submodule(name)
+        setattr(fused, name, _fused(body, regions, left, is_checkpointed))
+    return fused

@@ -1,0 +1,210 @@
+"""Divide a graph into regions.
+
+A known operation joins the open regions that compute its inputs. A region runs as late as it can: it is closed just
+before anything else reads one of its values or could change what it reads. So no region can wait for itself.
+
+Views belong to no region. Each region repeats those that it needs, and the rest stay in the graph.
+"""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from ..lowering.lower import Uses
+from ..runtime.operands import tensors_in
+from .memory import buffers, exits
+from .nodes import elements, example, is_pick, name_of, needs_gradient, source_line
+from .program import Inputs, inputs_of, program_of
+from .region import Region
+from .roles import Role, Verdict, decide, role
+from .saved import SAVING_THEIR_RESULTS
+
+_MAX_OPERATIONS = 64  # of a region, which bounds the time to compile it
+_MAX_GRADIENTS = 4  # of one value, which all stay in memory until its region's backward
+
+
+@dataclass(eq=False)
+class _Open:
+    steps: list[Node] = field(default_factory=list)
+    views: list[Node] = field(default_factory=list)  # of its steps
+
+
+@dataclass
+class _Closed:
+    call: Node
+    region: Region
+    picks: list[Node]  # of its results
+
+
+def fuse_regions(graph: Graph, is_recomputed: bool) -> list[Region]:
+    """Replace each region by a call. A graph that `is_recomputed` for its backward keeps nothing until then."""
+    partition = _Partition(graph, is_recomputed)
+    return [partition.finish(closed) for closed in partition.closed]
+
+
+class _Partition:
+    def __init__(self, graph: Graph, is_recomputed: bool) -> None:
+        self.graph, self.is_recomputed = graph, is_recomputed
+        self.memory, self.sure_memory = buffers(graph), buffers(graph, trusts_strides=True)
+        self.exits = exits(graph, self.sure_memory)
+        self.order = {node: position for position, node in enumerate(graph.nodes)}
+        self.open: dict[Node, _Open] = {}  # by each step and view
+        self.closed: list[_Closed] = []
+        self.barrier = -1  # the position of the last node that may have changed a mode or a tensor
+        for node in list(graph.nodes):
+            self._visit(node)
+
+    def _regions_of(self, nodes: Iterable[Node]) -> list[_Open]:
+        return list(dict.fromkeys(self.open[x] for x in nodes if x in self.open))
+
+    def _visit(self, node: Node) -> None:
+        producers = self._regions_of(node.all_input_nodes)
+        if role(node) is Role.COMPUTES:
+            self._add_step(node, producers)
+        elif role(node) is Role.VIEWS and producers:
+            self.open[node] = producers[0]
+            producers[0].views.append(node)
+        elif role(node) in (Role.ACTS, Role.WRITES):
+            self._close(self._regions_of(self.open), node)
+            self.barrier = self.order[node]
+        elif role(node) is Role.READS:
+            self._close(producers, node)
+
+    def _add_step(self, node: Node, producers: list[_Open]) -> None:
+        joined = _Open()
+        for region in producers:
+            fits = len(joined.steps) + len(region.steps) < _MAX_OPERATIONS
+            if is_pick(node) or (fits and self._may_join(region, node)):
+                joined.steps += region.steps
+                joined.views += region.views
+            else:
+                self._close([region], node)
+        joined.steps.append(node)
+        self.open |= dict.fromkeys(joined.steps + joined.views, joined)
+
+    def _may_join(self, region: _Open, node: Node) -> bool:
+        read = [x for x in node.all_input_nodes if self.open.get(x) is region]
+        if any(_device(x) != _device(node) for x in read):
+            return False
+        # The gradient at one result of a call omits the path through the others, and the caller could ask for it.
+        if any(needs_gradient(x) and not self.sure_memory[x].is_private for x in read):
+            return False
+        if self._ties_graphs(region, node):
+            return False
+        # A table or a mask that others read too is computed once, and ties no two gradients together.
+        is_smaller = all(elements(x) < elements(node) for step in region.steps for x in (step, *step.all_input_nodes))
+        # A saved result that the caller can hook must be its region's only one, or it would get a node of its own.
+        is_hookable = self.memory[node].is_shared and name_of(node).strip("_") in SAVING_THEIR_RESULTS
+        if is_smaller or (needs_gradient(node) and (is_hookable or not any(map(needs_gradient, read)))):
+            return self._only_leads_to(region, node)
+        return True
+
+    def _ties_graphs(self, region: _Open, node: Node) -> bool:
+        """Whether a backward that avoids the node would run, and free, the graph of an input that only it reads."""
+        if not needs_gradient(node) or all(self.exits[step] <= self.exits[node] for step in region.steps):
+            return False
+        known = {x for step in (*region.steps, *region.views) for x in (step, *step.all_input_nodes)}
+        new = (x for x in node.all_input_nodes if x not in known and needs_gradient(x))
+        return not all(isinstance(example(x), torch.nn.Parameter) for x in new)
+
+    def _only_leads_to(self, region: _Open, node: Node) -> bool:
+        return all(x is node or self.open.get(x) is region for step in region.steps for x in _readers(step))
+
+    def _close(self, regions: list[_Open], before: Node) -> None:
+        for region in regions:
+            for node in region.steps + region.views:
+                del self.open[node]
+            self._replace(region, before)
+
+    def _replace(self, region: _Open, before: Node) -> None:
+        body, inside = self._body(region), set(region.steps)
+        views = sorted(region.views, key=self.order.__getitem__)
+        for view in reversed(views):
+            if inside.issuperset(view.users):
+                inside.add(view)
+        results = [step for step in body if step in region.steps and not inside.issuperset(step.users)]
+        inputs = inputs_of(body)
+        with self.graph.inserting_before(before):
+            call = self.graph.call_function(tuple, (*inputs.operands, *inputs.options))
+            picks = [self._pick(call, nth, step) for nth, step in enumerate(results)]
+        call.meta["example_value"] = tuple(map(example, results))
+        self.closed.append(_Closed(call, self._region(body, inputs, results, before), picks))
+        for view in views:
+            before.prepend(view)
+        for pick, step in zip(picks, results, strict=True):
+            step.replace_all_uses_with(pick, lambda user: user not in inside)
+        for node in sorted({*body, *views}, key=self.order.__getitem__, reverse=True):
+            if not node.users:
+                self.graph.erase_node(node)
+
+    def _body(self, region: _Open) -> list[Node]:
+        """Its steps, the views between them, and the views of its inputs that nothing else reads."""
+        body, pending = set(region.steps), list(region.steps)
+        while pending:
+            for x in pending.pop().all_input_nodes:
+                is_own = role(x) is Role.VIEWS and self.order[x] > self.barrier and body.issuperset(x.users)
+                if x not in body and (x in region.views or is_own):
+                    body.add(x)
+                    pending.append(x)
+        # An operand must be a tensor, not the tuple that it is picked from.
+        return sorted((x for x in body if not is_pick(x) or x.args[0] in body), key=self.order.__getitem__)
+
+    def _region(self, body: list[Node], inputs: Inputs, results: list[Node], before: Node) -> Region:
+        steps = [node for node in body if role(node) is Role.COMPUTES and not is_pick(node)]
+        private = frozenset(nth for nth, y in enumerate(results) if self.memory[y].is_private)
+        visible = frozenset(range(len(results))) - private
+        # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
+        unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
+        saved = frozenset(nth for nth, y in unwritten.items() if name_of(y).strip("_") in SAVING_THEIR_RESULTS)
+        operands = {place: self.memory[x] for place, x in enumerate(inputs.operands) if tensors_in(example(x))}
+        return Region(
+            program_of(body, inputs, results),
+            Uses(private, visible - saved, visible & saved, apart=visible),
+            len(inputs.operands),
+            frozenset(place for place, x in operands.items() if x.last_write >= self.order[before]),
+            frozenset(place for place, x in operands.items() if x.is_shared and not self.is_recomputed),
+            self._backwards(results),
+            len(steps) == 1,
+            _device(steps[0]),
+            tuple(name_of(step).strip("_") for step in steps),
+            source_line(steps[-1]),
+        )
+
+    def _backwards(self, results: list[Node]) -> frozenset[frozenset[int]]:
+        starts = frozenset().union(*(self.exits[y] for y in results))
+        return frozenset(frozenset(nth for nth, y in enumerate(results) if x in self.exits[y]) for x in starts)
+
+    def _pick(self, call: Node, nth: int, like: Node) -> Node:
+        pick = self.graph.call_function(operator.getitem, (call, nth))
+        pick.meta = dict(like.meta)
+        self.memory[pick], self.sure_memory[pick] = self.memory[like], self.sure_memory[like]
+        decide(pick, Verdict(Role.GIVEN))
+        return pick
+
+    def finish(self, closed: _Closed) -> Region:
+        """Give each reader of a private result an alias of its own. The region's backward then adds their gradients."""
+        repeated: list[int] = []
+        for nth in sorted(closed.region.uses.private):
+            pick = closed.picks[nth]
+            readers = [x for x in pick.users if needs_gradient(x) and needs_gradient(pick)]
+            for group in range(1, min(len(readers), _MAX_GRADIENTS)):
+                with self.graph.inserting_after(pick):
+                    alias = self._pick(closed.call, len(closed.picks) + len(repeated), pick)
+                repeated.append(nth)
+                for reader in readers[group::_MAX_GRADIENTS]:
+                    reader.replace_input_with(pick, alias)
+        region = closed.region.repeating(repeated)
+        closed.call.target = region.run
+        return region
+
+
+def _readers(node: Node) -> list[Node]:
+    """Of it or its views."""
+    return [reader for x in node.users for reader in (_readers(x) if role(x) is Role.VIEWS else [x])]
+
+
+def _device(node: Node) -> torch.device:
+    return tensors_in(example(node))[0].device

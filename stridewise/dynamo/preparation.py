@@ -1,0 +1,147 @@
+"""Changes to a graph that keep its meaning, and let more of it fuse."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from .. import torch_internals as internals
+from ..formula.shapes import is_dense
+from ..runtime.operands import tensors_in
+from ..tensors.torch_ops.random import new_seed
+from ..tensors.torch_ops.spellings import READS_ONLY_METADATA
+from .biases import before_bias_gradient, take_bias_gradient
+from .draws import seeded
+from .dropout import split_dropout
+from .memory import aliased_inputs, buffers
+from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, needs_gradient, retarget
+from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
+from .saved import SAVING_THEIR_RESULTS, differentiates_its_result
+
+
+def prepare(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in internals.traced_attributes and node.args:
+            retarget(node, getattr, node.args[0], internals.traced_attributes[node.target])
+    _leave_reshaped(graph)
+    for node in graph.nodes:
+        _fix_metadata(node)
+    _drop_unused(graph)
+    _write_to_copies(graph)
+    _leave_saved_results(graph)
+    for node in list(graph.nodes):
+        _add_seed(node)
+    _drop_unused(graph)
+    masks = dict.fromkeys(filter(None, map(split_dropout, list(graph.nodes))))
+    memory = buffers(graph)
+    for node in list(graph.nodes):
+        take_bias_gradient(node, memory[node], masks)
+    for mask in masks:
+        mask.update_arg(0, before_bias_gradient(mask.all_input_nodes[0]))
+    _unshare_views(graph)
+
+
+def _leave_reshaped(graph: Graph) -> None:
+    """Dynamo's example of a tensor has its last shape, so it says nothing of the time before an `unsqueeze_`."""
+    stale: set[int] = set()
+    for node in reversed(graph.nodes):
+        if node.op.startswith("call") and internals.changes_metadata(name_of(node)):
+            stale.update(id(example(x)) for x in node.all_input_nodes[:1])
+        if node.op.startswith("call") and any(id(example(x)) in stale for x in (node, *node.all_input_nodes)):
+            decide(node, Verdict(Role.ACTS, "it has a tensor whose shape is changed in place"))
+            stale.update(id(example(x)) for x in node.all_input_nodes if is_pick(node))  # and so has its tuple
+
+
+def _fix_metadata(node: Node) -> None:
+    """`x.type_as(y)` and the like need not wait for `y`."""
+    rewrite = READS_ONLY_METADATA.get(function_of(node))
+    if rewrite and not is_judged(node) and not str(node.target).startswith("new_"):
+        args, kwargs = torch.fx.map_arg((node.args[1:], node.kwargs), example)
+        function, args, kwargs = rewrite(node.args[0], *args, **kwargs)
+        if not any(isinstance(x, torch.SymInt) for arg in args if isinstance(arg, torch.Size) for x in arg):
+            node.target, node.args, node.kwargs = function.__name__, args, kwargs
+
+
+def _drop_unused(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        is_number = role(node) is Role.READS and not tensors_in(example(node))
+        is_idle = role(node) in (Role.COMPUTES, Role.VIEWS) or node.target in internals.traced_without_effect
+        if (is_number or is_idle) and not node.users and not verdict(node).draws:
+            graph.erase_node(node)
+
+
+def _write_to_copies(graph: Graph) -> None:
+    """A write to a new tensor that has no alias yet is just another step. Inside a kernel, the copy costs nothing."""
+    unaliased: set[Node] = set()  # made since the last change of mode
+    earlier: set[Node] = set()
+    for node in graph.nodes:
+        earlier.add(node)
+        if role(node) is Role.WRITES and node.args and (target := node.args[0]) in unaliased:
+            decide(node, verdict(node)._replace(role=Role.COMPUTES))
+            retarget(node, _on_a_copy(function_of(node)), *node.args, **node.kwargs)
+            target.replace_all_uses_with(node, lambda user: user not in earlier)
+        if role(node) in (Role.WRITES, Role.ACTS):
+            unaliased.clear()
+        unaliased -= set(aliased := aliased_inputs(node))
+        if not aliased and (role(node) is Role.COMPUTES or is_public(node)) and _is_dense(example(node)):
+            unaliased.add(node)
+
+
+@functools.cache
+def _on_a_copy(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def on_a_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return write(target.clone(), *args, **kwargs)
+
+    on_a_copy.__name__ = write.__name__
+    return on_a_copy
+
+
+def _is_dense(x: Any) -> bool:
+    """So that a copy has its strides."""
+    layout = concrete((x.shape, x.stride())) if isinstance(x, Tensor) and is_ordinary(x) else ((None,), ())
+    return None not in (*layout[0], *layout[1]) and is_dense(*layout)
+
+
+def _leave_saved_results(graph: Graph) -> None:
+    """A region would compute such a result again, and a second derivative would miss the caller's hooks on it."""
+    memory = buffers(graph, trusts_strides=True)
+    for node in graph.nodes:
+        is_visible = (
+            role(node) is Role.COMPUTES and not is_pick(node) and memory[node].is_shared and needs_gradient(node)
+        )
+        is_exempt = name_of(node).strip("_") in SAVING_THEIR_RESULTS or verdict(node).draws
+        if is_visible and not is_exempt and differentiates_its_result(node):
+            for left in (node, *filter(is_pick, node.users)):
+                decide(left, Verdict(Role.READS, "the caller can see its result, which PyTorch saves"))
+
+
+def _add_seed(node: Node) -> None:
+    """A draw of ours takes it in the graph's order, as the uncompiled function does, however late its region runs."""
+    if role(node) is Role.COMPUTES and verdict(node).draws:
+        with node.graph.inserting_before(node):
+            seed = node.graph.call_function(new_seed, (example(node).device,))
+        seed.meta["example_value"] = internals.fake_tensor(example(node), (), (), torch.int64)
+        decide(seed, Verdict(Role.READS))
+        retarget(node, seeded(function_of(node)), seed, *node.args, **node.kwargs)
+        decide(node, Verdict(Role.COMPUTES))
+
+
+def _unshare_views(graph: Graph) -> None:
+    """Each reader of a reshaped or transposed tensor gets a view of its own, so that it can have its own gradient."""
+    memory = buffers(graph)
+    for node in reversed(graph.nodes):
+        is_whole = isinstance(example(node), Tensor) and role(node) is Role.VIEWS
+        base = node.all_input_nodes[0] if is_whole else node
+        if (
+            is_whole
+            and isinstance(example(base), Tensor)
+            and elements(node) == elements(base)
+            and memory[node].is_private
+        ):
+            for user in list(node.users)[1:]:
+                with graph.inserting_before(node):
+                    user.replace_input_with(node, twin := graph.node_copy(node))
+                memory[twin] = memory[node]

@@ -1,0 +1,84 @@
+"""What PyTorch would save for the backward. It is asked, on tensors without data."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import Node
+
+from .. import torch_internals as internals
+from ..autograd.walking import nodes_behind
+from ..cache import Section
+from ..runtime.observer import observer
+from ..runtime.operands import autocast_dtypes, tensors_in
+from .nodes import concrete, example
+from .program import Program, inputs_of, program_of
+
+SAVING_THEIR_RESULTS = ("relu", "sigmoid", "tanh", "softmax", "log_softmax")  # in PyTorch, and in a region too
+
+_known: Section[frozenset[int]] = Section(1)
+
+
+def saved_by_pytorch(
+    program: Program, operands: Sequence[Any], options: tuple[Any, ...], results: frozenset[int]
+) -> frozenset[int]:
+    """The places of those that a backward from these results would unpack, in the caller's autocast mode."""
+    program = replace(program, results=tuple(program.results[nth] for nth in sorted(results)))
+    described = tuple(
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else type(x)
+        for x in operands
+    )
+    key: Any = program.key, described, options, autocast_dtypes()
+    found = _known.get(key)
+    return _known.put(key, _tried(program, operands, options)) if found is None else found
+
+
+class _Saved:
+    def __init__(self, tensor: Tensor) -> None:
+        self.storage = tensor.untyped_storage()
+
+
+def _tried(program: Program, operands: Sequence[Any], options: tuple[Any, ...]) -> frozenset[int]:
+    alive: WeakSet[_Saved] = WeakSet()  # a step that no gradient can reach frees what it has saved
+
+    def pack(tensor: Tensor) -> _Saved:
+        alive.add(saved := _Saved(tensor))
+        return saved
+
+    token = observer.set(None)
+    try:
+        with internals.faking(), saved_tensors_hooks(pack, lambda _: NotImplemented):
+            fakes = {place: _fake(x) for place, x in enumerate(operands) if isinstance(x, Tensor)}
+            results = program(*(fakes.get(place, x) for place, x in enumerate(operands)), *options)
+            storages = {saved.storage for saved in alive}
+            del results
+            return frozenset(place for place, x in fakes.items() if x.untyped_storage() in storages)
+    finally:
+        observer.reset(token)
+
+
+def _fake(x: Tensor) -> Tensor:
+    return internals.fake_tensor(x, concrete(x.shape), concrete(x.stride())).requires_grad_(x.requires_grad)
+
+
+def differentiates_its_result(node: Node) -> bool:
+    """Whether PyTorch's second derivative of this operation passes through its saved result, as that of `exp` does."""
+    inputs = inputs_of([node])
+    values = [example(x) for x in (*inputs.operands, *inputs.options)]
+    values = [_fake(x) if isinstance(x, Tensor) else concrete(x) for x in values]
+    # A checkpoint around the call that is being compiled must not count these saved tensors.
+    own_hooks = saved_tensors_hooks(Tensor.detach, lambda x: x) if internals.saved_tensor_hooks_active() else None
+    with internals.faking(), torch.enable_grad(), own_hooks or contextlib.nullcontext():
+        results = [y for y in tensors_in(program_of([node], inputs, [node])(*values)) if y.requires_grad]
+        leaves = [x for x in tensors_in(values) if x.requires_grad]
+        seeds = [torch.empty_like(y) for y in results]
+        with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RuntimeError):  # it may have none
+            gradients = torch.autograd.grad(results, leaves, seeds, create_graph=True, allow_unused=True)
+            behind = nodes_behind([x for x in gradients if x is not None and x.requires_grad])
+            return any(y.grad_fn in behind for y in results)
+    return False

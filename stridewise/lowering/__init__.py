@@ -1,0 +1,1 @@
+"""From a graph of tensors to a schedule of kernel calls."""

@@ -1,0 +1,211 @@
+"""Turn a graph of tensors into a schedule: a call for the results of each shape, after whatever those calls read."""
+
+import dataclasses
+import functools
+import graphlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..autograd.unread import with_unread
+from ..formula.call import Call
+from ..formula.reductions import REDUCTIONS
+from ..runtime.schedule import Schedule, Stage, Write, as_returned, as_written, take_views
+from ..tensors.graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole
+from .copies import with_copies
+from .grouping import grouped
+from .histories import Histories
+from .rounding import Rounding, rounding_for
+from .splits import Source, Splits
+from .windowing import TooWide, call_of
+
+_OTHER_SHAPE = "gives a result of another shape or device"
+_READS_A_RESULT = "passes a gradient through a tensor that is returned or written (a returned `clone()` would not)"
+
+
+class _Task(NamedTuple):
+    """A stage before it has a place in the order."""
+
+    work: Call | Callable[..., Tensor]
+    operands: tuple[Source, ...]
+    outputs: tuple[Whole, ...]
+    reason: str | None = None
+
+
+class Uses(NamedTuple):
+    """What the caller knows of the results' future and of the inputs, by their places."""
+
+    private: frozenset[int] = frozenset()  # never written: each gets its own gradient, and equal ones share memory
+    overwritable: frozenset[int] = frozenset()  # so they must not be saved
+    saved: frozenset[int] = frozenset()  # as in PyTorch, so that a second derivative passes their hooks
+    apart: frozenset[int] = frozenset()  # the caller may hook them, or drop them while it keeps others
+    constant: frozenset[int] = frozenset()  # inputs that need no gradient
+    exposed: frozenset[int] = frozenset()  # inputs that others may overwrite, so that only copies may be saved
+    are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
+    is_one_operation: bool = False  # as a fused cell is, so that nothing but its results is rounded
+
+
+def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool, uses: Uses) -> Schedule:
+    written = graph.writes
+    wanted = [*results, *(write.value for _, write in written)]
+    firsts: dict[Traced, int] = {}
+    tensors = [nth if nth in uses.private else firsts.setdefault(x.root, nth) for nth, x in enumerate(wanted)]
+    overwritable = frozenset(tensors[nth] for nth in uses.overwritable)
+    histories = Histories(graph, results, written, uses.constant)
+    computed = {nth: wanted[nth].root for nth in tensors if not wanted[nth].root.is_input}
+    outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
+    groups = grouped(graph, outputs, may_stack=not uses.are_shards)
+    first = next((y for y in outputs if not graph.depth(y.step)), None)
+    wholes = [x.as_view_of_root(nth) for x, nth in zip(wanted, tensors, strict=True)]
+    rounding = Rounding() if uses.is_one_operation else rounding_for(graph, (y.step for y in wholes))
+    while True:
+        lowering = _Lowering(graph, histories, rounding, saves_activations, uses._replace(overwritable=overwritable))
+        for alike, reduced in groups:
+            origin = graph.described[computed[alike[0].result or 0].current.index].origin
+            why = _READS_A_RESULT if graph.depth(alike[0].step) else _OTHER_SHAPE if alike[0] != first else None
+            lowering.add_call(alike, why and f"{origin} {why}", reduced)
+        used, numbers, stages, places = lowering.ordered(list(map(lowering.splits.source, wholes)))
+        # Only now is it known whether PyTorch makes a `cat`, for which its parts are stored too.
+        stored = (y.step for y in (*wholes, *lowering.joined_parts))
+        if not lowering.joined_parts or rounding == (rounding := rounding_for(graph, stored)):
+            break
+    writes = tuple(
+        Write(root.place, tuple(view.take for view in views), source, is_tracked, versions)
+        for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
+    )
+    returned, computes = places[: len(results)], any(not x.root.is_input for x in results)
+    schedule = Schedule(
+        tuple(graph.tensors), used, numbers, stages, returned, writes, computes, tuple(graph.behind_aliases)
+    )
+    return with_copies(schedule, uses.exposed, uses.constant)
+
+
+class _Lowering:
+    def __init__(
+        self, graph: TensorGraph, histories: Histories, rounding: Rounding, saves_activations: bool, uses: Uses
+    ) -> None:
+        self.graph, self.splits, self.saves_activations, self.uses = graph, Splits(graph), saves_activations, uses
+        self.histories, self.rounding = histories, rounding
+        self.joined_parts: list[Whole] = []  # of the `cat`s that are left to PyTorch
+        self.tasks: dict[Source, _Task] = {}  # by each of their outputs
+
+    def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
+        """A task for the outputs, or several if one call cannot hold them."""
+        if len(groups := self.histories.by_node(outputs)) > 1:
+            return self._add_apart(groups, reason, "only some results pass a gradient to a tensor that is written")
+        may_be_saved = tuple(y.result not in self.uses.overwritable for y in outputs)
+        try:
+            call, operands = call_of(self.splits, self.rounding, outputs, reduced, may_be_saved, self.saves_activations)
+            if len(outputs) > 1 and outputs[0].result is None and not self._come_first(operands, outputs):
+                raise TooWide
+        except TooWide:
+            if len(outputs) > 1:
+                half, is_one_shape = len(outputs) // 2, outputs[0].meta.shape == outputs[-1].meta.shape
+                halves = [outputs[:half], outputs[half:]] if is_one_shape else [outputs]
+                return self._add_apart(halves, reason, "one call would hold too many windows")
+            by_torch = self.graph.steps[index := outputs[0].step].detail.by_torch
+            self.joined_parts += by_torch.operands
+            return self._add_computed(outputs[0], by_torch, self.splits.reasons[index])
+        if saved := {nth for nth in call.branches if outputs[nth].result in self.uses.saved}:
+            call = dataclasses.replace(call, saved=tuple(sorted(saved.union(call.saved))))
+        if len(call.branches) > 1:
+            apart = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.apart)
+            call = dataclasses.replace(call, apart=apart)
+        stored = list(outputs)
+        for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
+            if unread:
+                stored[nth] = outputs[nth]._replace(is_bare=True)
+                self.tasks[outputs[nth]] = _Task(with_unread, (stored[nth], *unread), (outputs[nth],))
+        self.tasks |= dict.fromkeys(stored, _Task(self._sharing(call, stored), tuple(operands), tuple(stored), reason))
+
+    def _add_apart(self, groups: Sequence[Sequence[Whole]], reason: str | None, why: str) -> None:
+        """A call for each shape of each group."""
+        calls = [list(alike) for group in groups for _, alike in itertools.groupby(group, lambda y: y.meta.shape)]
+        for nth, outputs in enumerate(calls):
+            self.add_call(outputs, reason or (why if nth else None))
+
+    def _sharing(self, call: Call, outputs: Sequence[Whole]) -> Call:
+        values = [y._replace(result=None) if y.result in self.uses.private else y for y in outputs]
+        originals = (*map(values.index, values), *range(len(values), len(call.outputs)))
+        return call if len(set(originals)) == len(originals) else dataclasses.replace(call, originals=originals)
+
+    def _come_first(self, operands: Sequence[Source], outputs: Sequence[Whole]) -> bool:
+        """Whether a call reads only steps before all that it stores, so that no two calls can wait for each other."""
+        steps = [x.step for x in operands if isinstance(x, Whole)]
+        computed = (index for index in steps if self.graph.steps[index].op != "input")
+        return max(computed, default=-1) < min(y.step for y in outputs)
+
+    def ordered(self, results: Sequence[Source]) -> tuple[Any, Any, tuple[Stage, ...], tuple[int, ...]]:
+        """Add the tasks that are missing. Returns the inputs, the numbers, the stages and the results' places."""
+        needs: dict[Source, tuple[Source, ...]] = {}
+        pending = list(results)
+        while pending:
+            if (source := pending.pop()) not in needs:
+                if isinstance(source, Whole) and source not in self.tasks:
+                    self._add_task(source, results)
+                needs[source] = self.tasks[source].operands if isinstance(source, Whole) else ()
+                pending += needs[source]
+        readers = Counter(source for operands in needs.values() for source in operands)
+        inputs = sorted(source for source in needs if isinstance(source, int))
+        fixed = [source for source in needs if isinstance(source, Fixed)]
+        given: list[Source] = [*inputs, *fixed]
+        places = {source: place for place, source in enumerate(given)}
+        stages, count = [], len(places)
+        order = graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order()
+        for source in sorted(order, key=lambda source: not self._is_view_of_input(source)):  # before any is written
+            if source not in places:
+                task = self.tasks[source]
+                # A stored step can be a result itself, unless a call would save it for its backward.
+                if _only_copies(task) and readers[task.operands[0]] == 1 and not self._would_expose(task):
+                    task = task._replace(work=lambda x: x, reason=None)
+                stages.append(Stage(task.work, tuple(places[operand] for operand in task.operands), task.reason))
+                places |= {output: place for place, output in enumerate(task.outputs, count)}
+                count += len(task.work.outputs) if isinstance(task.work, Call) else 1
+        wanted = tuple(places[source] for source in results)
+        return tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted
+
+    def _is_view_of_input(self, source: Source) -> bool:
+        if not isinstance(source, Whole):
+            return False
+        return bool(source.views) and self.splits.source(source._replace(views=())) in self.graph.tensors
+
+    def _would_expose(self, copy: _Task) -> bool:
+        work, _, outputs, _ = self.tasks[stored := copy.operands[0]]
+        if work in (as_returned, as_written):
+            return True
+        is_saved = outputs.index(stored) in work.saved if isinstance(work, Call) else work is with_unread
+        return is_saved and copy.outputs[0].result in self.uses.overwritable
+
+    def _add_task(self, whole: Whole, results: Sequence[Source]) -> None:
+        step = self.graph.steps[whole.step]
+        if whole.views:
+            bases = [whole._replace(views=whole.views[:count]) for count in range(len(whole.views))]
+            base = next((x for x in reversed(bases) if x in results), bases[0])  # the gradient must pass that result
+            take = functools.partial(take_views, whole.views[len(base.views) :])
+            self.tasks[whole] = _Task(take, (self.splits.source(base),), (whole,))
+        elif step.op == "torch" and whole == self.splits.stored(whole.step):
+            origin, why = self.graph.described[whole.step].origin, step.detail.why
+            self._add_computed(whole, step.detail, f"{origin} {why}" if why else None)
+        elif step.op in REDUCTIONS and whole == self.splits.stored(whole.step):
+            alike = (index for index in sorted(self.splits.reasons) if self.graph.steps[index].detail == step.detail)
+            alike = (index for index in alike if self.graph.depth(index) == self.graph.depth(whole.step))
+            outputs = [y for y in map(self.splits.stored, alike) if y.meta.device == whole.meta.device]
+            self.add_call([y for y in outputs if y not in self.tasks], self.splits.reasons[whole.step])
+        else:
+            self.add_call([whole], self.splits.reasons.get(whole.step))
+
+    def _add_computed(self, whole: Whole, computed: Computed, reason: str | None) -> None:
+        operands = tuple(map(self.splits.source, computed.operands))
+        self.tasks[whole] = _Task(computed.function, operands, (whole,), reason)
+
+
+def _only_copies(task: _Task) -> bool:
+    """Whether it is a call that copies a tensor of the schedule's own into one just like it."""
+    call = task.work
+    if not isinstance(call, Call) or len(call.formula.steps) != 1 or call.inputs != call.outputs:
+        return False
+    (stored,) = task.operands
+    return isinstance(stored, Whole) and not stored.views and stored.meta == task.outputs[0].meta

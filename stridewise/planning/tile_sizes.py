@@ -1,0 +1,145 @@
+"""Size the tile for a grouping of dimensions, and keep its accesses wide where rows are not aligned."""
+
+from ..sizes import gcd
+from .code_size import code_size
+from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
+from .tiling import WARP, Tiling, ceil_div, next_power_of_2
+from .tuning import TABLE
+
+STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
+_LONG = 60  # steps of a formula that keep a thread busy with one vector
+_MAX_PEELED_CODE = 512  # a larger formula is bound by its arithmetic, and a peel would compile it twice
+_MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
+_MIN_FOLDED_ROWS = 32  # which fill a tile's other side
+_COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
+
+
+def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
+    """Each program gets one tile of rows."""
+    tuning, area = TABLE[kind], _area(kind, space)
+    if not rows:
+        return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
+    rows_inner = space.dims[0] == rows[0]
+    inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
+    # Small tensors share one tile, except for a sum along memory that would then need a second launch.
+    inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2
+    is_long_sum = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
+    padding = _padding(inner, inner_tile) * _padding(outer, outer_tile)
+    if is_long_sum or not (space.is_small() and space.is_one_wave(padding)):
+        inner_tile, outer_tile = _fitted(kind, space, inner, outer)
+    row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
+    return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
+
+
+def _fitted(kind: str, space: Space, inner: int, outer: int) -> tuple[int, int]:
+    """A tile's sides, along memory and across it. What a short side leaves of the area goes to the other."""
+    area = _area(kind, space)
+    across = min(next_power_of_2(outer), area // _least_padding(inner, _run(kind, space), 8 * space.lanes))
+    is_one_vector = kind == "map"
+    along = min(inner if is_one_vector else coarse_side(space, inner), area // across)
+    return along, min(next_power_of_2(outer), area // along)
+
+
+def filled(space: Space, tiling: Tiling) -> Tiling:
+    """For a tile of one column: a shorter one if the rows fill that better, with fewer warps."""
+    tile = _least_padding(length(tiling.rows), tiling.row_tile, WARP * space.lanes)
+    return tiling._replace(row_tile=tile, warps=max(1, tiling.warps * tile // _area(tiling.kind, space)))
+
+
+def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
+    """Join several rows into one that is a whole number of vectors and, if there are enough, fills whole tiles."""
+    (size, strides), *outer = rows
+    unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
+    factor = unit // gcd(length(columns), unit) if length(columns) % space.lanes else 1
+    # Some lengths would then leave the last row short, so all share the kernel that allows it.
+    may_be_cut = size % unit != 0 and not outer
+    fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
+    while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
+        if size % (2 * factor) and not may_be_cut:  # a last row that is cut short costs registers
+            break
+        factor *= 2
+    if factor == 1 or size < factor or (size % factor and outer):
+        return None
+    fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
+    limit = size * length(columns) if may_be_cut else None
+    return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
+
+
+def peeled(space: Space, tiling: Tiling) -> Tiling | None:
+    """Leave the tiles the whole vectors of each run of the innermost dimension, which must be their rows."""
+    lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
+    if tiling.rows[0].strides[lead] != 1 or code_size(space.steps) > _MAX_PEELED_CODE:
+        return None
+    return tiling._replace(peeled=lead, grain=space.lanes)
+
+
+def shifted(kind: str, space: Space) -> Tiling | None:
+    """Each row of a tile holds a run of the innermost dimension, and the rest of its first and last vectors."""
+    columns, rows, lead, lanes = space.dims[:1], space.dims[1:], space.large[0], space.lanes
+    if not rows or not is_linear(rows, lead) or columns[0].strides[lead] != 1:
+        return None
+    if not 2 * lanes < columns[0].size <= rows[0].strides[lead]:
+        return None
+    # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
+    keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
+    reach, area = columns[0].size + lanes, _area(kind, space)
+    fewest = lanes if keeps else 1
+    # A row may span several tiles, which overlap by at most a sixteenth.
+    tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
+    tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
+    tiling = tiling._replace(shifted=lead, overlap=lanes)
+    return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
+
+
+def coarse_side(space: Space, size: int) -> int:
+    """A side of a tile. Each is another kernel to compile, so up to 256 they are powers of 4."""
+    least = _COMMON_SIDE if space.is_one_wave(_COMMON_SIDE / size) else 16 if space.is_small() else 4
+    side = max(least, next_power_of_2(size))
+    return side * 2 if side < 256 and side.bit_length() % 2 == 0 else side
+
+
+def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
+    """Add a piece of the innermost dimension, which is in none of these groups, to the columns."""
+    (size, strides), area = space.dims[0], _area("sum_across", space)
+    depth = gcd(size, min(max(area // next_power_of_2(length(columns)), 4 * space.lanes), area // 2))
+    if depth == 1:
+        return None
+    columns = (Dim(depth, strides), *columns)
+    batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
+    tile = min(area, next_power_of_2(length(columns)))
+    return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
+
+
+def area_of(kind: str, space: Space, shares: int = 1) -> int:
+    """The elements of a tile, where each thread takes one of so many shares of the table's vectors."""
+    return min(TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // shares), space.largest_tile)
+
+
+def _area(kind: str, space: Space) -> int:
+    """For a formula without reductions."""
+    # Many tensors already keep many loads in flight, and need the registers.
+    shares = ceil_div(len(space.large) + len(space.summed), 4)
+    if space.summed:  # its totals are as large as the tile, so take only what keeps memory busy
+        shares = max(shares, sum(not space.ports[port].is_output for port in space.large))
+    return area_of(kind, space, TABLE[kind].vectors if len(space.steps) > _LONG else shares)
+
+
+def _least_padding(size: int, largest: int, smallest: int) -> int:
+    """The largest of a few tiles that `size` fills."""
+    tile = largest
+    while tile >= 4 * smallest and not _fills(size, tile):
+        tile //= 4
+    return tile
+
+
+def _fills(size: int, tile: int) -> bool:
+    return _padding(size, tile) <= 1.125
+
+
+def _padding(size: int, tile: int) -> float:
+    return ceil_div(size, tile) * tile / size
+
+
+def _run(kind: str, space: Space) -> int:
+    """The longest side of a tile along memory."""
+    return min(_area(kind, space), TABLE[kind].run_bytes * space.lanes // VECTOR_BYTES)

@@ -1,0 +1,1 @@
+"""Schedules, and the executor that runs them."""

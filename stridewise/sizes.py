@@ -1,0 +1,5 @@
+"""Arithmetic on sizes."""
+
+from math import gcd
+
+__all__ = ["gcd"]

@@ -1,0 +1,1 @@
+"""A recorded function as a graph of tensors."""
