@@ -22,7 +22,9 @@ from .region import Region
 from .roles import Role, Verdict, decide, role
 from .saved import SAVING_THEIR_RESULTS
 
-_MAX_OPERATIONS = 64  # of a region, which bounds the time to compile it
+_MAX_OPERATIONS = 64  # of a region, which bounds the time to record it
+# Beside so many results, one more load is little. An unrolled loop's regions then come out equal, and share kernels.
+_MAX_RESULTS = 12
 _MAX_GRADIENTS = 4  # of one value, which all stay in memory until its region's backward
 
 
@@ -77,6 +79,7 @@ class _Partition:
         joined = _Open()
         for region in producers:
             fits = len(joined.steps) + len(region.steps) < _MAX_OPERATIONS
+            fits = fits and self._other_results(region, node) < _MAX_RESULTS
             if is_pick(node) or (fits and self._may_join(region, node)):
                 joined.steps += region.steps
                 joined.views += region.views
@@ -99,7 +102,7 @@ class _Partition:
         # A saved result that the caller can hook must be its region's only one, or it would get a node of its own.
         is_hookable = self.memory[node].is_shared and name_of(node).strip("_") in SAVING_THEIR_RESULTS
         if is_smaller or (needs_gradient(node) and (is_hookable or not any(map(needs_gradient, read)))):
-            return self._only_leads_to(region, node)
+            return not self._other_results(region, node)
         return True
 
     def _ties_graphs(self, region: _Open, node: Node) -> bool:
@@ -110,8 +113,9 @@ class _Partition:
         new = (x for x in node.all_input_nodes if x not in known and needs_gradient(x))
         return not all(isinstance(example(x), torch.nn.Parameter) for x in new)
 
-    def _only_leads_to(self, region: _Open, node: Node) -> bool:
-        return all(x is node or self.open.get(x) is region for step in region.steps for x in _readers(step))
+    def _other_results(self, region: _Open, node: Node) -> int:
+        """How many of its steps have a reader outside it, apart from this node."""
+        return sum(any(x is not node and self.open.get(x) is not region for x in _readers(y)) for y in region.steps)
 
     def _close(self, regions: list[_Open], before: Node) -> None:
         for region in regions:
