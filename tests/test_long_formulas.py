@@ -57,7 +57,7 @@ def test_a_value_that_passes_through_the_loop_keeps_its_bits(set_budget):
 
 def test_a_sum_of_many_sines_keeps_its_wide_accesses(launches):
     def series(x, w):
-        return sum(torch.sin(x * 2**-n) for n in range(90)) * w
+        return sum(torch.sin(x * 2**-n) for n in range(36)) * w
 
-    check_against_float64(sw.fuse(series), series, [positive(8, 64, grad=True), randn(64, grad=True)], roundings=90)
-    assert len(launches[0].formula.steps) > 400 and launches[0].access_bytes == 16
+    check_against_float64(sw.fuse(series), series, [positive(8, 64, grad=True), randn(64, grad=True)], roundings=36)
+    assert rolling.affordable_copies(launches[0].formula.steps) == 1 and launches[0].access_bytes == 16

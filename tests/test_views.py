@@ -85,7 +85,7 @@ def test_transformers_rotaries_as_they_are_written(family):
 
 
 @pytest.mark.parametrize(("heads", "calls"), [((8, 2), 1), ((2, 6), 1), ((3, 1), 1), ((6, 4), 2), ((16, 2), 2)])
-@pytest.mark.parametrize(("function", "width"), [(halves, 32), (partial, 8), (interleaved, 32)])
+@pytest.mark.parametrize(("function", "width"), [(halves, 32), (partial, 16), (interleaved, 32)])
 def test_queries_and_fewer_keys_share_a_launch_that_reads_the_angles_once(launches, function, width, heads, calls):
     def both(q, k, cos, sin):
         return function(q, cos, sin), function(k, cos, sin)
@@ -173,7 +173,7 @@ SPLITS = {
     "shapes": (lambda x: (x.exp(), x[0] * 2), "another shape"),
     "uneven cat": (lambda x: torch.cat([x.flatten()[1:] * 2, x[0, :1]]).sin(), "`cat` .* equal pieces"),
     "order": (lambda x: (x * x).T.flatten()[3:12].sin(), "`T` .* no window follows"),
-    "many views": (lambda x: sum(a * a for a in x.flatten()) * x, "more than 64"),
+    "many views": (lambda x: sum(a * a for a in x.flatten()) * x, "too long to compile"),
     "write": (written_through_a_view, "`add_` .* part of a tensor"),
 }
 
@@ -314,15 +314,3 @@ def test_a_result_of_a_split_can_be_written_before_its_backward(backend, name):
         y, z = f(x)
         found.append(torch.autograd.grad(y.add_(1).sum() + z.sum(), x))
     assert_close(*found)
-
-
-@pytest.mark.no_kernels
-def test_pieces_do_not_multiply_the_ports_without_bound():
-    def function(a, b, *others):
-        return torch.cat([a, b], 1) + sum(others)
-
-    inputs = doubles((2, 8), (2, 248), *[(2, 256)] * 12)
-    calls = planned_calls(sw.fuse(function), inputs, {})
-    assert [len(call.forward.launches[0].space.ports) for call in calls] == [64, 14]
-    with sw.backend("eager"):
-        check_against_float64(sw.fuse(function), function, inputs)

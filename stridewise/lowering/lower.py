@@ -105,9 +105,12 @@ class _Lowering:
             if len(outputs) > 1:
                 half, is_one_shape = len(outputs) // 2, outputs[0].meta.shape == outputs[-1].meta.shape
                 halves = [outputs[:half], outputs[half:]] if is_one_shape else [outputs]
-                return self._add_apart(halves, reason, "one call would hold too many windows")
+                return self._add_apart(halves, reason, "one kernel would take too long to compile")
             by_torch = self.graph.steps[index := outputs[0].step].detail.by_torch
             self.joined_parts += by_torch.operands
+            parts = [y for y in dict.fromkeys(by_torch.operands) if not (y.views or self.splits.is_stored(y.step))]
+            for alike, rows in grouped(self.graph, [y for y in parts if y not in self.tasks], may_stack=False):
+                self.add_call(alike, None, rows)  # alone, each step of a recurrence would repeat all those before it
             return self._add_computed(outputs[0], by_torch, self.splits.reasons[index])
         if saved := {nth for nth in call.branches if outputs[nth].result in self.uses.saved}:
             call = dataclasses.replace(call, saved=tuple(sorted(saved.union(call.saved))))

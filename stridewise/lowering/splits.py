@@ -3,8 +3,6 @@
 from ..formula.shapes import dense_strides
 from ..tensors.graph import Fixed, TensorGraph, Whole
 
-_MAX_LOADS = 64  # behind one value
-
 Source = Whole | Fixed | int  # a real tensor or a number; an int is the place of an input
 
 
@@ -12,13 +10,18 @@ class Splits:
     def __init__(self, graph: TensorGraph) -> None:
         self.graph = graph
         self.reasons: dict[int, str] = {}  # by step
-        self._split_wide_values()
 
     def add(self, index: int, why: str) -> None:
         self.reasons[index] = f"{self.graph.described[index].origin} {why}"
 
     def is_stored(self, index: int) -> bool:
         return index in self.reasons or self.graph.steps[index].op in ("input", "torch")
+
+    def is_computed(self, index: int) -> bool:
+        """Whether it takes more than a view or a cast of a stored step."""
+        while not self.is_stored(index) and self.graph.steps[index].op in ("view", "cast"):
+            index = self.graph.steps[index].args[0]
+        return not self.is_stored(index)
 
     def stored(self, index: int) -> Whole:
         """The real tensor from which calls read a step."""
@@ -34,18 +37,3 @@ class Splits:
         step = self.graph.steps[whole.step]
         is_input = step.op == "input" and self.graph.varies(whole.step) and whole == self.stored(whole.step)
         return step.detail[0] if is_input else whole  # type: ignore[no-any-return]
-
-    def _split_wide_values(self) -> None:
-        loads: list[int] = []  # for each step, a bit for each distinct read of a stored tensor
-        count = 0
-        for index, (op, args, _, _) in enumerate(self.graph.steps):
-            own = 0
-            for arg in args:
-                own |= loads[arg]
-            fresh = own.bit_count() if op == "view" else 0  # a view reads the same tensors elsewhere
-            if own.bit_count() > _MAX_LOADS and index in self.graph.described:
-                self.add(index, f"reads more than {_MAX_LOADS} tensors and views")
-            if self.is_stored(index) and self.graph.varies(index):
-                fresh = 1
-            loads.append(((1 << fresh) - 1) << count if fresh else own)
-            count += fresh

@@ -9,13 +9,20 @@ from typing import NamedTuple
 
 from ..formula.shapes import Shape, dense_strides
 from ..formula.windows import Move, Walk, Window
+from ..sizes import gcd
 from ..tensors.graph import Joined, Reduced, Strided
 
 _MAX_ROW_PIECES = 4  # of a row that the call's outputs do not span
+# Each ratio of a `cat`'s parts is another kernel, so a part that keeps growing must soon be left to PyTorch.
+_MAX_PIECES_OF_A_PART = 3
 
 
 class Unfit(Exception):
     """No window follows this walk."""
+
+
+class Uneven(Unfit):
+    """The parts of a `cat` are too unequal to cut into equal pieces."""
 
 
 class Factor(Exception):
@@ -68,12 +75,7 @@ class Pieces(NamedTuple):
         if length % part or length // part > _MAX_ROW_PIECES:
             return None
         strides = _dense(self.shape, repeated).strides
-        return self._replace(row=tuple(Walk(offset, strides) for offset in range(0, length, part)))
-
-    def count_after(self, factor: Factor) -> int:
-        outer = self.shape[factor.axis] // factor.inner if factor.unrolled else 1
-        covers = filter(None, (*self.outputs, self.row))
-        return max(len(walks) * (outer if walks[0].strides[factor.axis] else 1) for walks in covers)
+        return self._replace(row=tuple(Walk(nth * part, strides) for nth in range(length // part)))
 
     def factored(self, factor: Factor) -> "Pieces":
         axis, inner = factor.axis, factor.inner
@@ -86,7 +88,7 @@ class Pieces(NamedTuple):
             if not walks:
                 return ()
             stride = walks[0].strides[axis]
-            steps = range(0, outer * stride * inner, stride * inner) if factor.unrolled and stride else [0]
+            steps = [nth * stride * inner for nth in range(outer if factor.unrolled and stride else 1)]
             strides = spliced(walks[0].strides, stride * inner, stride if inner > 1 else 0)
             return tuple(sorted(Walk(walk.offset + step, strides) for walk in walks for step in steps))
 
@@ -100,7 +102,8 @@ def _stacked(own_shape: Shape, shape: Shape) -> tuple[Walk, ...]:
         return (whole,)
     (axis,) = (axis for axis, size in enumerate(shape) if size != own_shape[axis])
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, whole.strides, strict=True))
-    return tuple(Walk(start * whole.strides[axis], strides) for start in range(0, own_shape[axis], shape[axis]))
+    block = shape[axis] * whole.strides[axis]
+    return tuple(Walk(nth * block, strides) for nth in range(own_shape[axis] // shape[axis]))
 
 
 def _dense(shape: Shape, axes: Sequence[int]) -> Walk:
@@ -148,8 +151,9 @@ def through_cat(walk: Walk, cat: Joined, shape: Shape) -> tuple[int, Walk]:
     length = sum((size - 1) * stride for size, (dim, stride) in zip(shape, window.moves, strict=True) if dim == 1)
     if first + length >= cat.sizes[part]:
         axis = _widest(window, 1)
-        inside = min(-((first - cat.sizes[part]) // window.moves[axis].stride), shape[axis] - 1)
-        raise Factor(axis, math.gcd(inside, shape[axis]), unrolled=True)
+        stride = window.moves[axis].stride
+        piece = gcd(min(-((first - cat.sizes[part]) // stride), shape[axis] - 1), shape[axis])
+        raise Uneven if max(cat.sizes) > _MAX_PIECES_OF_A_PART * piece * stride else Factor(axis, piece, unrolled=True)
     strides = (cat.sizes[part] * inner, inner, 1)
     return part, Walk(outer * strides[0] + first * inner + rest, window.strides(strides))
 

@@ -21,12 +21,11 @@ from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcasts_to
 from ..formula.windows import Move, Walk, Window, overlap
 from ..tensors.graph import Reduced, Whole
+from .budget import Budget, OverBudget
 from .rounding import Rounding
 from .splits import Source, Splits
-from .walks import Factor, NoRow, Pieces, Unfit, through_cat, through_reduction, through_view, window_of
+from .walks import Factor, NoRow, Pieces, Uneven, Unfit, through_cat, through_reduction, through_view, window_of
 
-_MAX_PIECES = 32
-_MAX_PORTS = 160  # which keeps a kernel's parameters within about 4 KB
 _EXACT = {variant: name for variants in HALF_VARIANTS.values() for name, variant in variants.items()}
 
 Read = tuple[int, Walk]  # a step, and how it is walked
@@ -125,44 +124,53 @@ def _fitted(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -
     pieces, dividing = whole, None  # and the last step that divided them
     while True:
         own = {y.step for y in outputs if y.step in splits.reasons and y == splits.stored(y.step)}
+        budget = Budget(sum(map(len, pieces.outputs)))
         try:
-            reads = _followed(splits, outputs, pieces, own)
+            return pieces, _followed(splits, outputs, pieces, own, budget)
+        except OverBudget:
+            # Pieces multiply all the code, so they go first. Several outputs are divided unless one cut helps them all.
+            index = dividing if dividing is not None else budget.best_cut(only_clean=len(outputs) > 1)
+            if index is None or index in own or (dividing is not None and len(outputs) > 1):
+                raise TooWide from None
+            why = "would make a kernel that takes too long to compile"
         except _Obstacle as obstacle:
             index, cause = obstacle.index, obstacle.cause
-            if isinstance(cause, Factor) and pieces.count_after(cause) <= _MAX_PIECES:
+            if isinstance(cause, Factor):
                 pieces, dividing = pieces.factored(cause), index if cause.unrolled else dividing
                 continue
             if isinstance(cause, NoRow) and (reducing := pieces.with_row(cause.walk, cause.length)):
                 pieces, dividing = reducing, index if len(reducing.row) > 1 else dividing
                 continue
-            too_wide = isinstance(cause, Factor) or index in own
-            if isinstance(cause, Factor):
-                why = f"would need more than {_MAX_PIECES} equal pieces"
+            if index in own:
+                raise TooWide from None
+            if isinstance(cause, Uneven):
+                why = "has parts too unequal to compute in equal pieces"
             elif splits.graph.steps[index].op in REDUCTIONS:
                 why = "reduces rows that are not those of the call that reads it"
             else:
                 why = "is read in an order that no window follows"
-        else:
-            ports = sum(len(walks) for index, walks in reads.loaded.items() if splits.graph.varies(index))
-            if ports + sum(map(len, pieces.outputs)) <= _MAX_PORTS or (dividing is None and len(outputs) == 1):
-                return pieces, reads
-            index, too_wide, why = dividing or 0, True, f"would need more than {_MAX_PORTS} windows"
-        if too_wide and (len(outputs) > 1 or index in own):
-            raise TooWide
         splits.add(index, why)
         pieces, dividing = whole, None
 
 
-def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Container[int]) -> _Reads:
+def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Container[int], budget: Budget) -> _Reads:
     """From the outputs back. `own` has the split steps that this very call stores."""
     graph, shape, empty, reads = splits.graph, pieces.shape, 0 in pieces.shape, _Reads({}, {})
     walks: dict[int, dict[Walk, None]] = {}
     for y, written in zip(outputs, pieces.outputs, strict=True):
         walks.setdefault(y.step, {}).update(dict.fromkeys(written))
     latest_first = sorted(-index for index in walks)  # a heap
+    first_output = min(walks)
     while latest_first:
         index = -heapq.heappop(latest_first)
         step, is_loaded = graph.steps[index], splits.is_stored(index) and index not in own
+        if graph.varies(index) and not empty:  # numbers cost next to nothing, and an empty call has no kernel
+            if index < first_output and index in graph.described and step.op != "view" and splits.is_computed(index):
+                waiting = [-earlier for earlier in latest_first if graph.varies(-earlier)]
+                windows = sum(len(walks[each]) for each in (index, *waiting))
+                budget.offer_cut(index, windows, bypasses=sum(map(splits.is_computed, waiting)))
+            budget.has_sums |= any(_repeats(walk, shape) for walk in walks[index])
+            budget.add(step, len(walks[index]), is_loaded)
         for walk in walks[index]:
             try:
                 if is_loaded:
@@ -187,6 +195,10 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
                     heapq.heappush(latest_first, -arg)
                 walks.setdefault(arg, {})[inside] = None
     return reads
+
+
+def _repeats(walk: Walk, shape: Shape) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(shape, walk.strides, strict=True))
 
 
 def _window(splits: Splits, index: int, walk: Walk, shape: Shape) -> Window | None:

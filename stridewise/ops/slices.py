@@ -108,7 +108,10 @@ def _by_windows(x: Tensor, dim: int, named: Named, count: int) -> Tensor:
             parts.append(x.narrow(dim, done * width, (index - done) * width))
         parts.append(ACTIVATIONS[name](x.narrow(dim, index * width, width)))
         done = index + 1
-    joined = torch.cat([*parts, x.narrow(dim, done * width, (count - done) * width)], dim)
+    parts.append(x.narrow(dim, done * width, (count - done) * width))
+    if count <= _MAX_WINDOWS and width:  # a `cat` fuses only if its parts are about equal
+        parts = [piece for part in parts for piece in part.split(width, dim)]
+    joined = torch.cat(parts, dim)
     return joined if x.is_contiguous() else torch.empty_like(x).copy_(joined)
 
 
