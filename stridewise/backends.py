@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,7 +51,7 @@ def resolve(requested: str, device: torch.device) -> tuple[str, str]:
         return "eager", "it was requested"
     if requested == "auto" and device.type != "cuda":
         return "eager", f"the tensors are on {device}, not on a GPU"
-    if importlib.util.find_spec("triton") is None:
+    if not sys.modules.get("triton") and importlib.util.find_spec("triton") is None:
         if requested == "triton":
             raise RuntimeError("the triton backend was requested, but Triton is not installed")
         return "eager", "Triton is not installed"

@@ -3,6 +3,7 @@
 `-p simcuda` gives them a simulated GPU, and `-p ptxsim` runs compiled kernels on CPU tensors: see docs/simulator.md.
 """
 
+import functools
 import os
 import sys
 
@@ -17,10 +18,12 @@ import stridewise as sw
 from stridewise import cache
 from stridewise.kernels import compiler
 from stridewise.planning import space
+from stridewise.sizes import replays
 
 from .helpers import SIMULATED_GPU
 
 torch.set_num_threads(1)
+replays.TRACING_ERRORS = ()
 # The tilings of large tensors then begin at a size that the interpreter runs in a second.
 RELEASED_SMALL, space._SMALL = space._SMALL, 1 << 15
 
@@ -102,9 +105,13 @@ def launches(monkeypatch):
     """The list of kernel launches made during the test."""
     made, starter = [], compiler.starter
 
+    def record(launch, start, *arguments):
+        made.append(launch)
+        start(*arguments)
+
     def recording_starter(launch, device):
         start = starter(launch, device)
-        return lambda *arguments: (made.append(launch), start(*arguments))
+        return functools.partial(record, launch, start)  # which a replay makes again for new sizes
 
     monkeypatch.setattr(compiler, "starter", recording_starter)
     cache.clear()

@@ -1,6 +1,7 @@
 """One of two gloo ranks: `python -m tests.distributed_worker RANK FILE`."""
 
 import copy
+import functools
 import sys
 
 import torch
@@ -109,9 +110,11 @@ def main(rank, path):
     torch.manual_seed(0)
     mesh, started, starter = init_device_mesh("cpu", (2,)), [], compiler.starter
 
+    def count(start, *arguments):
+        started.append(start(*arguments))
+
     def counting_starter(launch, device):
-        start = starter(launch, device)
-        return lambda *arguments: (started.append(launch), start(*arguments))
+        return functools.partial(count, starter(launch, device))
 
     compiler.starter = counting_starter
     with sw.backend("triton"):

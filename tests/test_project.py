@@ -130,6 +130,7 @@ def imported_files(path):
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             for name in node.names:
                 choices = (base / f"{name.name}.py", base / name.name / "__init__.py", base.with_suffix(".py"))
+                choices += (base / "__init__.py",)
                 yield next(file for file in choices if file.exists())
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.fusion import running
+from stridewise.fusion import schedules
 
 from .helpers import DEVICE, assert_equal
 from .random_programs import activation_line, any_line, half_line, random_program, writable
@@ -91,8 +91,8 @@ def test_in_kernels(batch, request):
 
 @pytest.mark.no_kernels
 def test_with_results_saved_as_the_compiled_backend_saves_them(monkeypatch, request):
-    lower = running.lower
-    monkeypatch.setattr(running, "lower", lambda *args, saves_activations, uses: lower(*args, True, uses))
+    lower = schedules.lower
+    monkeypatch.setattr(schedules, "lower", lambda *args, saves_activations, uses: lower(*args, True, uses))
     request.addfinalizer(cache.clear)
     cache.clear()
     with sw.backend("eager"):

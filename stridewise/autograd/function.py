@@ -10,44 +10,46 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from .. import torch_internals as internals
+from ..cache import Section
 from ..formula.call import Call, Operand
 from ..formula.eager import evaluate
-from ..kernels.runner import Writer
-from ..torch_internals import any_requires_grad
+from ..kernels.runner import Picker, Run, picker
+from ..torch_internals import any_requires_grad, is_intercepted
 from .batching import batched
-from .derivatives import Derivative, gradients, saving, tangents
-from .execution import Onlooker, Runner, known_runner, pretending, runner_for, signature
+from .binding import Backend, Runner, runner_for, signature
+from .derivatives import Derivative, Flags, gradients, saving, tangents
 from .kept import set_apart, unpack_and_keep
 from .parts import Part, parts_of
 
 
-@dataclass(frozen=True)
-class _Job:
-    """Not a tuple, which `torch.func` would take apart."""
+class _Node:
+    """What all autograd nodes of one call share: what they save, from the pool of its inputs and outputs."""
 
-    call: Call
-    backend: str
+    def __init__(self, call: Call, backend: Backend, wanted: Flags, pool: Sequence[Any]) -> None:
+        self.call, self.backend, self.wanted = call, backend, wanted
+        saved, self.constant = saving(call, wanted)
+        self.tensors = [index for index in saved if isinstance(pool[index], Tensor)]
+        self.numbers = [index for index in saved if index not in self.tensors]
+        self.pick_tensors, self.pick_numbers = picker(self.tensors), picker(self.numbers)
 
 
-def apply(call: Call, operands: Sequence[Operand], backend: str | Onlooker) -> Sequence[Tensor]:
+_nodes: Section[_Node] = Section(1)
+_first_derivatives: Section[tuple[Picker, Run, Picker]] = Section(1)
+_find_node, _find_first_derivative = _nodes.find, _first_derivatives.find
+
+
+def apply(call: Call, operands: Sequence[Operand], backend: Backend) -> Sequence[Tensor]:
     """Run a call on any operands, recorded for whichever kinds of differentiation are active."""
-    operands = tuple(operands)
-    signatures = None if internals.is_intercepted() else signature(operands)
-    runner = signatures is not None and known_runner((call, backend, signatures))
-    if not runner:
-        operands = tuple(_conforming(call, operands))
-        if callable(backend):
-            if not internals.is_transformed():
-                return run_differentiably(pretending(call, backend), operands)
-            return evaluate(call, operands, traced=True)
-        if internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands):
-            return evaluate(call, operands, traced=True)
-        if internals.is_transformed():
-            return _Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend))  # type: ignore[no-any-return]
-        runner = runner_for(call, operands, backend)
-    return run_differentiably(runner, operands)
+    operands = _conforming(call, operands)
+    lacks_data = internals.is_traced() or any(isinstance(x, Tensor) and internals.hides_data(x) for x in operands)
+    if not internals.is_transformed() and not (lacks_data and isinstance(backend, str)):
+        return run_differentiably(runner_for(call, operands, backend), operands)
+    if lacks_data:
+        return evaluate(call, operands, traced=True)
+    return _Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend))  # type: ignore[no-any-return]
 
 
 def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
@@ -62,10 +64,15 @@ def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequenc
     return runner.run(operands)
 
 
+def write_differentiably(runner: Runner, operands: Sequence[Any], originals: Sequence[Any]) -> None:
+    """Overwrite the first operand, which the runner takes once more as its output. The backward reads `originals`."""
+    _InPlace.apply(*operands, (runner, originals))
+
+
 def _apply_in_parts(runner: Runner, operands: tuple[Operand, ...], parts: Sequence[Part]) -> Sequence[Tensor]:
     """The first node launches the call. The others are given aliases of its outputs."""
     first, *others = parts
-    outputs = list(_apply_plain(*_detaching(first.detached, operands), runner._replace(call=first.call)))
+    outputs = list(_apply_plain(*_detaching(first.detached, operands), Runner(first.call, *runner[1:])))
     for part in others:
         aliasing = Runner(part.call, runner.backend, lambda _: tuple([y.detach() for y in outputs]))
         aliases = _apply_plain(*_detaching(part.detached, operands), aliasing)
@@ -74,19 +81,12 @@ def _apply_in_parts(runner: Runner, operands: tuple[Operand, ...], parts: Sequen
     return set_apart(outputs, [output for part in parts for output in part.call.apart])
 
 
-def _detaching(places: Container[int], operands: Sequence[Operand]) -> tuple[Operand, ...]:
+def _detaching(indices: Container[int], operands: Sequence[Operand]) -> tuple[Operand, ...]:
     """Even an input that gets no gradient would have its own graph run, and freed, by our backward."""
-    return tuple([x.detach() if place in places and isinstance(x, Tensor) else x for place, x in enumerate(operands)])
+    return tuple([x.detach() if nth in indices and isinstance(x, Tensor) else x for nth, x in enumerate(operands)])
 
 
-def write_differentiably(
-    call: Call, backend: str, write: Writer, operands: Sequence[Any], originals: Sequence[Any]
-) -> None:
-    """Overwrite the first operand. The backward reads `originals` in place of the operands."""
-    _InPlace.apply(*operands, (call, backend, write, originals))
-
-
-def _conforming(call: Call, operands: Sequence[Operand]) -> list[Operand]:
+def _conforming(call: Call, operands: Sequence[Operand]) -> tuple[Operand, ...]:
     """Gradients, tangents and unpacked tensors, in the form that the call was built for."""
     conforming = list(operands)
     for index, (operand, spec) in enumerate(zip(operands, call.inputs, strict=True)):
@@ -95,46 +95,75 @@ def _conforming(call: Call, operands: Sequence[Operand]) -> list[Operand]:
                 raise RuntimeError(
                     f"a tensor of shape {spec.shape} has become {tuple(operand.shape)} since the forward"
                 )
-            conforming[index] = internals.materialized(internals.unwrap_if_transform_ended(operand)).to(spec.dtype)
-    return conforming
+            operand = internals.materialized(internals.unwrap_if_transform_ended(operand))
+            conforming[index] = operand if operand.dtype == spec.dtype else operand.to(spec.dtype)
+    return tuple(conforming)
 
 
-def _save(ctx: Any, call: Call, backend: str, pool: tuple[Any, ...]) -> tuple[int, ...]:
-    """Keep what the backward reads of the inputs and outputs. Returns the outputs that are constant."""
-    saved, constant = saving(call, ctx.needs_input_grad[:-1])
-    numbers, places, tensors = {}, [], []
-    for place in saved:
-        if isinstance(pool[place], Tensor):
-            places.append(place)
-            tensors.append(pool[place])
-        else:
-            numbers[place] = pool[place]
-    ctx.state = call, backend, places, numbers
-    ctx.save_for_backward(*tensors)
+def _save(ctx: Any, call: Call, backend: Backend, pool: tuple[Any, ...]) -> _Node:
+    key: Any = call, backend, ctx.needs_input_grad
+    if (node := _find_node(key)) is None:
+        node = _Node(call, backend, key[2][:-1], pool)
+        node = _nodes.put(key, node) if isinstance(backend, str) else node
+    ctx.state = node, node.pick_numbers(pool)
+    ctx.save_for_backward(*node.pick_tensors(pool))
     ctx.set_materialize_grads(False)
-    return constant
+    return node
 
 
 def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return torch.compiler.disable(_backward)(ctx, *seeds)  # type: ignore[no-any-return]
-    call, backend, places, numbers = ctx.state
-    seeded = tuple([seed is not None for seed in seeds])
-    pool: list[Any] = [None] * (len(call.inputs) + len(call.outputs))
-    for place, number in numbers.items():
-        pool[place] = number
-    if places:  # a node that saved no tensor may run any number of times, as PyTorch's do
-        is_partial = hasattr(ctx, "kept") or (False in seeded and not all(seeded[y] for y in call.branches))
-        tensors = unpack_and_keep(ctx, call, places, seeded) if is_partial else ctx.saved_tensors
-        for place, x in zip(places, tensors, strict=True):
-            pool[place] = x
-    return *_evaluate(gradients(call, ctx.needs_input_grad[:-1], seeded), [*pool, *seeds], backend), None
+    node, given = ctx.state
+    if node.tensors:  # a node that saved no tensor may run any number of times, as PyTorch's do
+        is_partial = hasattr(ctx, "kept")
+        for output in node.call.branches:
+            is_partial = is_partial or seeds[output] is None
+        given += unpack_and_keep(ctx, node.call, node.tensors, seeds) if is_partial else ctx.saved_tensors
+    given += seeds
+    signatures = None if is_grad_enabled() or is_intercepted() else signature(given)
+    if signatures and (
+        bound := _find_first_derivative((node, signatures)) or _bind_first_derivative(node, given, signatures)
+    ):
+        operands, run, results = bound
+        return results((*given, *run(operands(given)), None))  # type: ignore[no-any-return]
+    derivative, indices = _derivative(node, given)
+    return *_evaluate(derivative, {index: given[nth] for index, nth in indices.items()}, node.backend), None
 
 
-def _evaluate(derivative: Derivative, pool: list[Any], backend: str) -> list[Tensor | None]:
+def _derivative(node: _Node, given: Sequence[Any]) -> tuple[Derivative, dict[int, int]]:
+    """`given` has the saved numbers, the saved tensors and the seeds. Also returns where each item of the pool is."""
+    call = node.call
+    first_seed, count = len(call.inputs) + len(call.outputs), len(call.outputs)
+    indices = (*node.numbers, *node.tensors, *range(first_seed, first_seed + count))
+    derivative = gradients(call, node.wanted, tuple([seed is not None for seed in given[-count:]]))
+    return derivative, {index: nth for nth, index in enumerate(indices)}
+
+
+def _bind_first_derivative(node: _Node, given: Sequence[Any], signatures: Any) -> tuple[Picker, Run, Picker] | None:
+    """For a backward that is not itself recorded. None if a tensor is not as the forward saved it."""
+    (call, read, results), indices = _derivative(node, given)
+    pick, run, count = picker([indices[index] for index in read]), _nothing, 0
+    if call:
+        operands, count = pick(given), len(call.outputs)
+        for x, spec in zip(operands, call.inputs, strict=True):
+            if isinstance(x, Tensor) and (x.shape != spec.shape or x.dtype != spec.dtype):
+                return None
+        run = runner_for(call, operands, node.backend).run
+    shift = len(given) - 1 - max(indices)  # of the derivative's outputs, after which comes a None
+    picked = [len(given) + count if y is None else indices.get(y, y + shift) for y in (*results, None)]
+    return _first_derivatives.put((node, signatures), (pick, run, picker(picked)))
+
+
+def _nothing(operands: tuple[Any, ...], /) -> tuple[Tensor, ...]:
+    return ()
+
+
+def _evaluate(derivative: Derivative, pool: dict[int, Any], backend: Backend) -> list[Tensor | None]:
     if derivative.call:
-        pool += apply(derivative.call, [pool[place] for place in derivative.operands], backend)
-    return [None if place is None else pool[place] for place in derivative.results]
+        outputs = apply(derivative.call, [pool[index] for index in derivative.operands], backend)
+        pool.update(enumerate(outputs, max(pool) + 1))
+    return [None if index is None else pool[index] for index in derivative.results]
 
 
 class _Plain(Function):
@@ -144,7 +173,7 @@ class _Plain(Function):
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
         operands, (call, backend, run) = args[:-1], args[-1]
         outputs: tuple[Tensor, ...] = run(operands)
-        if constant := _save(ctx, call, backend, operands + outputs):
+        if constant := _save(ctx, call, backend, operands + outputs).constant:
             ctx.mark_non_differentiable(*(outputs[index] for index in constant))
         return outputs
 
@@ -156,8 +185,8 @@ class _InPlace(Function):
 
     @staticmethod
     def forward(ctx: Any, target: Tensor, *args: Any) -> Tensor:
-        call, backend, write, originals = args[-1]
-        write((target, *args[:-1], target))
+        (call, backend, run), originals = args[-1]
+        run((target, *args[:-1], target))
         ctx.mark_dirty(target)
         _save(ctx, call, backend, (*originals, target))
         return target
@@ -165,13 +194,21 @@ class _InPlace(Function):
     backward = staticmethod(_backward)
 
 
+@dataclass(frozen=True)
+class _Job:
+    """Not a tuple, which `torch.func` would take apart."""
+
+    call: Call
+    backend: Backend
+
+
 class _Transformable(Function):
     """For `torch.func` and forward-mode AD."""
 
     @staticmethod
     def forward(*args: Any) -> tuple[Tensor, ...]:
-        operands, job = args[:-1], args[-1]
-        operands = tuple(_conforming(job.call, operands))
+        job = args[-1]
+        operands = _conforming(job.call, args[:-1])
         return runner_for(job.call, operands, job.backend).run(operands)
 
     @staticmethod
@@ -186,11 +223,10 @@ class _Transformable(Function):
     @staticmethod
     def jvp(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         # Only calls, never torch arithmetic: an outer forward-mode level would not see that.
-        call, backend = ctx.state[:2]
-        tensors = iter(ctx.saved_tensors)
+        node, tensors = ctx.state[0], iter(ctx.saved_tensors)
         pool = [next(tensors) if item is None else item for item in ctx.pool]
-        derivative = tangents(call, tuple(seed is not None for seed in seeds[:-1]))
-        return tuple(_evaluate(derivative, [*pool, *seeds[:-1]], backend))
+        derivative = tangents(node.call, tuple(seed is not None for seed in seeds[:-1]))
+        return tuple(_evaluate(derivative, dict(enumerate([*pool, *seeds[:-1]])), node.backend))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:

@@ -40,8 +40,11 @@ def set_apart(outputs: Sequence[Tensor], places: Collection[int]) -> tuple[Tenso
     return tuple([_apply_apart(y) if nth in places and y.requires_grad else y for nth, y in enumerate(outputs)])
 
 
-def unpack_and_keep(ctx: Any, call: Call, places: Sequence[int], seeded: Flags) -> list[Tensor | None]:
+def unpack_and_keep(
+    ctx: Any, call: Call, places: Sequence[int], seeds: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
     """The tensors that were saved from these places, or at least those that this backward reads."""
+    seeded = tuple([seed is not None for seed in seeds])
     wanted, apart = ctx.needs_input_grad[:-1], getattr(ctx, "apart", {})
     read = set(places).intersection(gradients(call, wanted, seeded).operands)
     holders = {y: holder for y in call.branches if (holder := apart[y]() if y in apart else ctx) is not None}
@@ -62,7 +65,7 @@ def unpack_and_keep(ctx: Any, call: Call, places: Sequence[int], seeded: Flags) 
                 kept.pop(output, None)
             elif not is_freed:
                 kept[output] = _needed_by(output, call, wanted, tensors, holder is ctx)
-    return [tensors.get(place) for place in places]
+    return tuple(map(tensors.get, places))
 
 
 def _needed_by(output: int, call: Call, wanted: Flags, tensors: Mapping[int, Tensor], is_in_own_node: bool) -> Kept:

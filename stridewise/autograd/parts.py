@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..cache import Section
 from ..formula.call import Call, Operand
 from ..formula.graph import Graph
+from .derivatives import once_for_each_call
 
 _CONSTANT, _LEAF, _COMPUTED = range(3)
 
@@ -23,9 +23,6 @@ class Part(NamedTuple):
     detached: frozenset[int]  # the inputs that belong only to other parts
 
 
-_parts: Section[tuple[Part, ...]] = Section(4)
-
-
 def parts_of(call: Call, operands: Sequence[Operand]) -> tuple[Part, ...]:
     """None at all if one node serves the whole call."""
     kinds = tuple(
@@ -34,10 +31,10 @@ def parts_of(call: Call, operands: Sequence[Operand]) -> tuple[Part, ...]:
             for x in operands
         ]
     )
-    parts = _parts.get((call, kinds))
-    return _parts.put((call, kinds), _divided(call, kinds)) if parts is None else parts
+    return _divided(call, kinds)
 
 
+@once_for_each_call
 def _divided(call: Call, kinds: Sequence[int]) -> tuple[Part, ...]:
     histories = [frozenset(p for p in history if kinds[p] != _CONSTANT) for history in call.formula.histories()]
     ties = {
@@ -67,4 +64,4 @@ def _only(call: Call, outputs: Sequence[int]) -> Call:
         for output, steps in enumerate(call.formula.results)
     ]
     apart = call.apart.intersection(outputs if len(outputs) > 1 else ())
-    return dataclasses.replace(call, formula=graph.finish(results), branches=tuple(outputs), apart=apart)
+    return dataclasses.replace(call, formula=graph.finish(results), branches=tuple(outputs), apart=apart).prepared()

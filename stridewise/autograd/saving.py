@@ -11,7 +11,7 @@ from ..formula.call import Call, Spec, Varying
 from ..formula.dtypes import HALVES
 from ..formula.graph import Formula, Graph, Key, Value
 from ..formula.primitives import PRIMITIVES
-from ..formula.shapes import dense_strides
+from ..formula.shapes import dense_strides, strides_like
 from .chain_rule import activations_behind, pull_back, restate
 
 _LONG_ROW = 257  # from which a statistic is cheaper to store than to reduce again
@@ -51,12 +51,33 @@ def saving_cheapest(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tup
     """For a call with reductions. The statistics of a long row become hidden outputs, which stay differentiable."""
     is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW
     facts = _Facts(call.formula, call.varying, are_tensors, may_be_saved, is_long)
-    options = _options.get(facts) or _options.put(facts, _list_options(facts))
+    options = _options.find(facts) or _options.put(facts, _list_options(facts))
     sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in call.inputs + call.outputs]
     formula, saved, _ = min(options, key=lambda option: sum([sizes[x] for x in option.reads if x < len(sizes)]))
     shape, statistics = call.statistics_shape, formula.results[len(call.outputs) :]
     hidden = [Spec(shape, dense_strides(shape), formula.steps[step].dtype) for (step,) in statistics]
     return dataclasses.replace(call, formula=formula, outputs=(*call.outputs, *hidden), saved=saved, hidden=len(hidden))
+
+
+def saving_a_copy(call: Call, operand: int) -> Call | None:
+    """With a hidden output that the backward reads in place of this input.
+
+    None unless the call reads each element once, and the copy would add no edge to autograd's graph.
+    """
+    spec, formula, new = call.inputs[operand], call.formula, len(call.outputs)
+    loads = {step.detail: index for index, step in enumerate(formula.steps) if step.op == "input"}
+    copy = tuple(loads[operand, nth] for nth in spec.window_numbers if (operand, nth) in loads)
+    is_read_once = spec.is_covered(call.shape) and len(copy) * math.prod(call.shape) == math.prod(spec.shape) > 1
+    if not is_read_once or len(copy) < len(spec.window_numbers) or operand in call.detached:
+        return None
+    return dataclasses.replace(
+        call,
+        formula=formula._replace(results=(*formula.results, copy)),
+        outputs=(*call.outputs, spec._replace(strides=strides_like(spec.shape, spec.strides))),
+        saved=(*call.saved, new),
+        hidden=call.hidden + 1,
+        originals=call.originals and (*call.originals, new),
+    )
 
 
 def _list_options(facts: _Facts) -> list[_Option]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .. import torch_internals as internals
-from ..runtime.observer import observer
 
 _compiled: dict[Any, Callable[..., Any] | None] = {}  # so that equal layers share one. None if Inductor has refused it
 
@@ -18,7 +17,7 @@ _compiled: dict[Any, Callable[..., Any] | None] = {}  # so that equal layers sha
 def flex_attention(*args: Any, used: tuple[int, ...]) -> Any:
     """Takes the arguments of Dynamo's node, and the places of those of its results that are used."""
     query, key, value, score_mod, (*blocks, mask_mod), scale, options, score_operands, mask_operands = args
-    if not (observer.get() or internals.is_traced() or internals.is_transformed()):
+    if not (internals.is_traced() or internals.is_transformed()):
         heads = [(x.shape[-3], x.shape[-1]) for x in (query, key, value)]
         name = _text(score_mod), _text(mask_mod), scale, repr(options), used, query.device, query.dtype, *heads
         if name not in _compiled:

@@ -14,18 +14,23 @@ from torch.fx import Node
 from torch.nn import functional
 
 from .. import torch_internals as internals
-from ..autograd.execution import Runner
+from ..autograd.binding import Runner, bindable_signature
 from ..autograd.function import run_differentiably
+from ..backends import requested_backend
+from ..cache import Section
+from ..formula.call import Call
 from ..fusion.builtin import builtin, recorded
 from ..ops.bias import can_hold_back, held_back, with_bias_gradient
-from ..runtime.observer import backend_or_onlooker
+from ..runtime.dry_run import current_dry_run
 from .memory import Buffer
 from .nodes import concrete, example, function_of, name_of, needs_gradient, retarget
-from .policy import reason_to_leave
+from .policy import current_policy
 from .region import are_small
 from .roles import Role, Verdict, decide, only_feeds_regions, role, verdict
 
 _MAX_PIECES = 8
+
+_calls: Section[Call] = Section(1)
 
 
 def take_bias_gradient(node: Node, buffer: Buffer, masks: Container[Node]) -> None:
@@ -86,7 +91,9 @@ def _hold_back(product: Node, bias: Node, factors: Sequence[Any], may_leave_smal
 
 
 def _held_back(bias: Tensor, may_leave_small: bool, *factors: Tensor) -> tuple[Tensor, Tensor]:
-    if can_hold_back(bias, *factors) and not reason_to_leave(bias.device, may_leave_small and are_small(factors[:1])):
+    if can_hold_back(bias, *factors) and not current_policy().reason_to_leave(
+        bias.device, may_leave_small and are_small(factors[:1])
+    ):
         return held_back(bias)
     return bias, bias.detach()
 
@@ -100,9 +107,12 @@ def _in_pieces(biased: Tensor, bias: Tensor, count: int) -> Sequence[Tensor]:
     """Only views, with the backward of `_biased_pieces`. Nothing may write to them."""
     if not bias.requires_grad:
         return biased.chunk(count, -1)
-    (stage,) = recorded(_biased_pieces, (biased, bias), (count,)).schedule.stages
+    key = count, bindable_signature((biased, bias))
+    if (call := _calls.find(key)) is None:
+        call = recorded(_biased_pieces, (biased, bias), (count,)).only_call
+        call = _calls.put(key, call) if key[1] else call
     pieces = biased.detach().chunk(count, -1)
-    runner = Runner(stage.work, backend_or_onlooker("pieces"), lambda _: tuple(x.detach() for x in pieces))  # type: ignore[arg-type]
+    runner = Runner(call, current_dry_run() or requested_backend(), lambda _: tuple(x.detach() for x in pieces))
     return run_differentiably(runner, (biased, bias))
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .. import torch_internals as internals
-from ..runtime.observer import Observation, observer, observers_mode
+from ..runtime.dry_run import current_dry_run
 from ..runtime.operands import tensors_in
 from .nodes import example, is_pick, name_of, source_line
 from .partition import fuse_regions
-from .policy import reason_to_leave
+from .policy import Policy, running_policy
 from .preparation import prepare
 from .region import Region
 from .repairs import body_names, is_checkpoint, repair
@@ -24,21 +24,23 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings
         raise ValueError(f"the stridewise backend takes no `mode` or `options`, but got {settings}")
     repair(module)
     regions: list[Region] = []
-    left: list[Observation] = []
+    left: list[tuple[str, str]] = []  # the nodes that PyTorch runs, and why
     as_traced, fused = module.forward, _fused(module, regions, left).forward
     devices = {region.device for region in regions}
 
-    def chosen() -> Callable[..., Any]:
-        return as_traced if all(map(reason_to_leave, devices)) else fused
-
     def run(*args: Any) -> Any:
-        if observe := observer.get():
-            args = internals.as_fake(args)
-            for seen in left:
-                observe(seen)
-            with observers_mode.get():
-                return chosen()(*args)
-        return (as_traced if internals.is_traced() else chosen())(*args)
+        token = running_policy.set(policy := Policy.now())
+        try:
+            chosen = as_traced if all(map(policy.reason_to_leave, devices)) else fused
+            if dry_run := current_dry_run():
+                for name, reason in left:
+                    dry_run.note_left(name, reason)
+                args = internals.as_fake(args)
+                with dry_run.faking:  # newer versions of Dynamo run a graph without the caller's modes
+                    return chosen(*args)
+            return (as_traced if internals.is_intercepted() and internals.is_traced() else chosen)(*args)
+        finally:
+            running_policy.reset(token)
 
     def run_with_streams(*args: Any) -> Any:
         with keeping_the_stream():
@@ -48,14 +50,14 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings
 
 
 def _fused(
-    module: GraphModule, regions: list[Region], left: list[Observation], is_recomputed: bool = False
+    module: GraphModule, regions: list[Region], left: list[tuple[str, str]], is_recomputed: bool = False
 ) -> GraphModule:
     """A copy in which regions are calls. Adds to the two lists."""
     graph = copy.deepcopy(module.graph)
     prepare(graph)
     bodies = {name: is_checkpoint(node) for node in graph.nodes for name in body_names(node)}
     left += [
-        Observation(f"{name_of(node)} at {source_line(node)}", (), None, verdict(node).reason, in_a_graph=True)
+        (f"{name_of(node)} at {source_line(node)}", verdict(node).reason)
         for node in graph.nodes
         if verdict(node).reason and tensors_in(example(node)) and not is_pick(node) and not body_names(node)
     ]

@@ -58,7 +58,7 @@ _builtins: Section[Builtin] = Section(4)
 
 def as_builtin(program: Program, uses: Uses) -> Builtin:
     key = program.key, uses
-    return _builtins.get(key) or _builtins.put(key, Builtin("region", program, promoted=0, uses=uses))
+    return _builtins.find(key) or _builtins.put(key, Builtin("region", program, promoted=0, uses=uses))
 
 
 def inputs_of(nodes: Sequence[Node]) -> Inputs:

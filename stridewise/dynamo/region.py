@@ -1,24 +1,34 @@
 """One region of a compiled graph, as it runs."""
 
-import re
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_default_dtype, is_grad_enabled
 
 from .. import torch_internals as internals
-from ..fusion.builtin import Builtin, run
+from ..autograd.binding import bindable_signature
+from ..backends import requested_backend
+from ..cache import Section
+from ..fusion.builtin import Builtin, bound, run
 from ..lowering.lower import Uses
 from ..planning import tuning
-from ..runtime.observer import Observation, observer
-from .policy import reason_to_leave
+from ..runtime.dry_run import current_dry_run
+from ..runtime.operands import autocast_dtypes
+from ..runtime.stages import Bound
+from ..torch_internals import is_any_autocast_enabled
+from .policy import current_policy
 from .program import Program, as_builtin
 from .saved import saved_by_pytorch
 
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
+
+_identities: Section[object] = Section(4)
+_bound: Section[Bound] = Section(1)
+_find_bound = _bound.find
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,39 +60,50 @@ class Region:
     def title(self) -> str:
         return f"{', '.join(self.operations)} at {self.line}"
 
+    @cached_property
+    def _identity(self) -> object:
+        """The same for the regions of identical layers, which are then bound once."""
+        key = self._builtin, self.changing, self.shared, self.backwards, self.is_lone, self.device
+        return _identities.find(key) or _identities.put(key, object())
+
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         operands, options = arguments[: self.operand_count], arguments[self.operand_count :]
-        reason = reason_to_leave(self.device, self.is_lone and are_small(operands))
+        policy, signatures = current_policy(), bindable_signature(operands)
+        modes = (
+            requested_backend(),
+            is_grad_enabled(),
+            get_default_dtype(),
+            is_any_autocast_enabled() and autocast_dtypes(),
+        )
+        key = self._identity, policy, modes, options, signatures
+        if found := _find_bound(key):
+            return found(operands)
+        reason = policy.reason_to_leave(self.device, self.is_lone and are_small(operands))
         if not _ORDINARY.issuperset(map(type, operands)):
             reason = "it has a tensor subclass"
-        observe = observer.get()
+        if signatures is not None:
+            program = self.program
+            found = (lambda x: program(*x, *options)) if reason else None
+            return _bound.put(key, found or bound(self._builtin_for(operands, options), operands, options, signatures))(
+                operands
+            )
+        dry_run = current_dry_run()
         if reason:
-            if observe:
-                observe(Observation(self.title, (), None, reason, in_a_graph=True))
+            if dry_run:
+                dry_run.note_left(self.title, reason)
             return self.program(*arguments)
-        if not observe:
-            return self._run_fused(operands, options)
-        token = observer.set(lambda seen: observe(self._as_part(seen)))
-        try:
-            return self._run_fused(operands, options)
-        finally:
-            observer.reset(token)
+        with dry_run.inside(self.title) if dry_run else contextlib.nullcontext():
+            return run(self._builtin_for(operands, options), operands, options)
 
-    def _as_part(self, seen: Observation) -> Observation:
-        reason = seen.reason and re.sub(r" at <eval_with_key>\S*", "", seen.reason)  # a line of generated code
-        return seen._replace(
-            name=self.title if seen.call else f"a part of {self.title}", reason=reason, in_a_graph=True
-        )
-
-    def _run_fused(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Sequence[Tensor]:
+    def _builtin_for(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Builtin:
         is_transformed = internals.is_transformed()  # then a tensor may need a gradient without saying so
-        if not torch.is_grad_enabled() or not (is_transformed or internals.any_requires_grad(*operands)):
-            return run(self._builtin, operands, options)
+        if not is_grad_enabled() or not (is_transformed or internals.any_requires_grad(*operands)):
+            return self._builtin
         states = [(x.requires_grad, x.is_inference()) for x in operands if isinstance(x, Tensor)]
-        key = is_transformed, internals.is_any_autocast_enabled(), *states
-        if (builtin := self._training.get(key)) is None:
-            builtin = self._training[key] = as_builtin(self.program, self._uses_in_training(operands, options))
-        return run(builtin, operands, options)
+        key = is_transformed, is_any_autocast_enabled(), *states
+        if key not in self._training:
+            self._training[key] = as_builtin(self.program, self._uses_in_training(operands, options))
+        return self._training[key]
 
     def _uses_in_training(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Uses:
         """Our backward reads operands where PyTorch's may read only later values. Others may overwrite those."""

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from .. import torch_internals as internals
 from ..cache import Section
+from ..fusion.builder import Builder
 from ..fusion.independent import surely_written
 from ..fusion.recording import begin
 from ..fusion.stand_ins import StandIn
@@ -145,7 +146,7 @@ def _tried(node: Node, may_draw: bool) -> Verdict:
         return Verdict(Role.READS, "it has no tensor argument, or a size that depends on data")
     program = program_of([node], inputs, [node])
     key = program.key, described, torch.get_default_dtype()
-    return _verdicts.get(key) or _verdicts.put(key, _recorded(program, values, len(inputs.operands), may_draw))
+    return _verdicts.find(key) or _verdicts.put(key, _recorded(program, values, len(inputs.operands), may_draw))
 
 
 def _described(x: Any) -> Any:
@@ -166,7 +167,7 @@ def _recorded(program: Program, values: list[Any], count: int, may_draw: bool) -
             results = tensors_in(recording.call(function, arguments, {}))
         if {type(y) for y in results} != {StandIn}:
             return Verdict(Role.READS, _UNKNOWN)
-        built = recording.built()
+        built = Builder(recording.node, recording.inputs, recording.grad)
         graph, roots = built.graph, [built.values[y.slot].root for y in results]  # type: ignore[attr-defined]
         if any(step.op == "torch" for step in graph.steps):
             return Verdict(Role.READS, "it has an empty tensor or arguments that no kernel takes")

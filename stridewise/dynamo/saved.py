@@ -14,7 +14,7 @@ from torch.fx import Node
 from .. import torch_internals as internals
 from ..autograd.walking import nodes_behind
 from ..cache import Section
-from ..runtime.observer import observer
+from ..runtime.dry_run import dry_running
 from ..runtime.operands import autocast_dtypes, tensors_in
 from .nodes import concrete, example
 from .program import Program, inputs_of, program_of
@@ -34,7 +34,7 @@ def saved_by_pytorch(
         for x in operands
     )
     key: Any = program.key, described, options, autocast_dtypes()
-    found = _known.get(key)
+    found = _known.find(key)
     return _known.put(key, _tried(program, operands, options)) if found is None else found
 
 
@@ -50,16 +50,12 @@ def _tried(program: Program, operands: Sequence[Any], options: tuple[Any, ...]) 
         alive.add(saved := _Saved(tensor))
         return saved
 
-    token = observer.set(None)
-    try:
-        with internals.faking(), saved_tensors_hooks(pack, lambda _: NotImplemented):
-            fakes = {place: _fake(x) for place, x in enumerate(operands) if isinstance(x, Tensor)}
-            results = program(*(fakes.get(place, x) for place, x in enumerate(operands)), *options)
-            storages = {saved.storage for saved in alive}
-            del results
-            return frozenset(place for place, x in fakes.items() if x.untyped_storage() in storages)
-    finally:
-        observer.reset(token)
+    with dry_running(None), internals.faking(), saved_tensors_hooks(pack, lambda _: NotImplemented):
+        fakes = {place: _fake(x) for place, x in enumerate(operands) if isinstance(x, Tensor)}
+        results = program(*(fakes.get(place, x) for place, x in enumerate(operands)), *options)
+        storages = {saved.storage for saved in alive}
+        del results
+        return frozenset(place for place, x in fakes.items() if x.untyped_storage() in storages)
 
 
 def _fake(x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .dtypes import number_dtype
 from .graph import INDEX, Formula, Number
-from .shapes import Shape, statistics_shape
+from .reductions import REDUCTIONS
+from .shapes import Shape, broadcast_shape, statistics_shape
 from .windows import Walk, Window
 
 Operand = Tensor | Number
@@ -74,11 +75,20 @@ class Call:
     branches: tuple[int, ...] = ()  # the outputs that may each get a backward of their own; none in a derivative
     apart: frozenset[int] = frozenset()  # those of them that the caller may hook or drop, if there are several
 
+    def prepared(self) -> "Call":
+        """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""
+        _ = self.fingerprint, self.detached, self.has_unlike_branches, self.originals and self.stored.fingerprint
+        return self
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """The same for calls that differ only in their sizes, and seldom for others."""
+        specs = [(len(spec.shape), spec.dtype, len(spec.windows)) for spec in self.inputs + self.outputs]
+        return hash((self.formula, len(self.shape), self.reduced, self.saved, self.device, *specs))
+
     @cached_property
     def stored(self) -> "Call":
         """The call that writes each of the outputs that share memory once."""
-        if not self.originals:
-            return self
         distinct = sorted(set(self.originals))
         formula = self.formula._replace(results=tuple(self.formula.results[index] for index in distinct))
         outputs = tuple(self.outputs[index] for index in distinct)
@@ -95,6 +105,13 @@ class Call:
         """Whether they pass their gradients to different inputs."""
         histories = self.formula.histories()
         return len({histories[output] for output in self.branches}) > 1
+
+    @property
+    def only_broadcasts(self) -> bool:
+        """Whether it has no window, reduction or index."""
+        has_rows = any(step.op in (*REDUCTIONS, "index") for step in self.formula.steps)
+        has_windows = any(spec.windows for spec in self.inputs + self.outputs)
+        return not (has_rows or has_windows) and broadcast_shape([spec.shape for spec in self.inputs]) == self.shape
 
     @property
     def statistics_shape(self) -> Shape:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,10 +33,13 @@ def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> t
     return tuple(outputs)
 
 
-def evaluate_into(call: Call, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
+def evaluate_into(call: Call, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    """`tensors` has the operands, and then an existing tensor for each output."""
+    operands, outputs = tensors[: len(call.inputs)], tuple(tensors[len(call.inputs) :])
     for spec, output, by_window in zip(call.outputs, outputs, _results(call, operands, False), strict=True):
         # `data` has a version counter of its own, so the caller counts the write as for a kernel.
         _write(output.data, by_window, call, spec)
+    return outputs
 
 
 def _aliases(output: Tensor, others: Sequence[Operand]) -> bool:

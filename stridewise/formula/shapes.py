@@ -92,7 +92,7 @@ def result_strides(shape: Shape, operands: Sequence[tuple[Shape, Shape]]) -> Sha
         for order in [row_major, [1, 3, 2, 0]] if len(shape) == 4 else [row_major]:
             if 0 in shape or all(_is_dense_in(shape, strides, order) for _, strides in operands):
                 return dense_strides(shape, order)
-        if len({strides for _, strides in operands}) == 1 and is_dense(*operands[0]):
+        if all(strides == operands[0][1] for _, strides in operands) and is_dense(*operands[0]):
             return operands[0][1]
     return dense_strides(shape, dimension_order(shape, [broadcast_strides(shape, *operand) for operand in operands]))
 

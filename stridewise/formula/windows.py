@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..sizes import opaque
 from .shapes import Shape, dense_strides
 
 _SOLVER_STEPS = 10_000
@@ -51,8 +52,15 @@ class Window(NamedTuple):
 
 def overlap(a: Window, b: Window, own_shape: Shape, shape: Shape) -> bool:
     """Whether two windows of one tensor may share an element."""
+    for first, second in ((a, b), (b, a)):
+        ends = list(first.start)
+        for size, (dim, stride) in zip(shape, first.moves, strict=True):
+            if stride:
+                ends[dim] += (size - 1) * stride
+        if any(end < start for end, start in zip(ends, second.start, strict=True)):  # one comes after the other
+            return False
     strides = dense_strides(own_shape)
-    return share_bytes(*((1 + w.offset(strides), w.sizes(shape), w.strides(strides), 1) for w in (a, b)))
+    return opaque(share_bytes, *((1 + w.offset(strides), w.sizes(shape), w.strides(strides), 1) for w in (a, b)))
 
 
 def share_bytes(*regions: tuple[int, Sequence[int], Sequence[int], int]) -> bool:

@@ -30,31 +30,24 @@ class _Added(NamedTuple):
 
     reads: int
     grad: bool
-    line: str
     slots: int  # so far
     written: Sequence[Traced]  # roots
 
 
 class Builder:
-    def __init__(
-        self, node: Node, inputs: Sequence[Any], grad: bool, visible: Sequence[Visible] = (), lines: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, node: Node, inputs: Sequence[Any], grad: bool, visible: Sequence[Visible] = ()) -> None:
         self.graph, self.node = TensorGraph(), ROOT
-        self.is_stale = False  # whether earlier calls compute a value that has since become an input
-        self._grad = grad  # the caller's mode
+        self.grad = grad  # the caller's mode
         self.values: list[Any] = []  # by slot
         self.real_steps: dict[int, int] = {}  # of the visible tensors, by slot
         self._cloned: set[int] = set()
-        self._visible, self._lines = visible, lines
+        self._visible = visible
         self._added: list[_Added] = []
         self._slots: dict[Any, int] = {}
         self._aliases: dict[Traced, int] = {}  # by each root, the slots that share its memory
         self._behind: dict[Traced, int] = {}  # by each root, a bit for each operation that leads to its values
         self._settled = given_slots([earlier for earlier in node.path() if not earlier.metas])
         self.catch_up(node, inputs)
-
-    def rebuilt(self, inputs: Sequence[Any], visible: Sequence[Visible] = ()) -> "Builder":
-        return Builder(self.node, inputs, self._grad, visible, [call.line for call in self._added])
 
     def last_change(self, slot: int) -> int:
         """After how many torch calls a tensor exists and has its last values."""
@@ -78,15 +71,13 @@ class Builder:
     def catch_up(self, node: Node, inputs: Sequence[Any]) -> None:
         for earlier in node.path(self.node):
             if earlier.call:
-                line = self._lines[len(self._added)] if len(self._added) < len(self._lines) else ""
-                self.extend(earlier.call, earlier.reads, inputs, line)
+                self.extend(earlier.call, earlier.reads, inputs, earlier.line)
             else:
                 for place, meta in zip(earlier.places, earlier.metas, strict=False):
                     self._slot(self._input(place, meta, inputs[place]))
                 for slot, place in given_slots([earlier]).items():
                     if not earlier.metas and slot not in self._settled:
                         self.values[slot] = self._placed(self.graph.tensor(place, self.values[slot].meta), slot)
-                        self.is_stale = True
             self.node = earlier
 
     def extend(self, call: TorchCall, reads: int, inputs: Sequence[Any], line: str) -> Node:
@@ -103,7 +94,7 @@ class Builder:
         args, kwargs = call.arguments(self.values, number)
         name = name_of(call.func)
         graph.origin, graph.autocast, graph.rules = f"`{name}`{line}", dict(call.autocast), []
-        graph.grad = call.grad >= self._grad
+        graph.grad = call.grad >= self.grad
         if name.strip("_") in JUMPING_FUNCTIONS:
             graph.decisive.update(x.value.index for x in (*args, *kwargs.values()) if isinstance(x, Traced))
         if name == "clone" or kwargs.get("copy"):
@@ -125,7 +116,7 @@ class Builder:
         result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
         metas = tuple([x.meta for x in self.values[parent.slots :]])
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
-        node.container = type(returned)
+        node.container, node.line = type(returned), line
         writes = graph.written[earlier_writes:]
         changed = functools.reduce(operator.or_, (self._aliases.get(root, 0) for root in writes), node.new_slots)
         behind = self.operations_behind(reads) | spelling.passes_numbers << len(self._added)
@@ -134,7 +125,7 @@ class Builder:
         node.real, node.ever_read = parent.real, parent.ever_read | reads
         node.dependent |= changed if reads & parent.dependent else 0
         node.pending = parent.pending | (changed if writes or reads & parent.pending else 0)
-        self._added.append(_Added(reads, call.grad, line, node.slots, writes))
+        self._added.append(_Added(reads, call.grad, node.slots, writes))
         for slot, since, results in self._visible:
             if since == len(self._added):
                 self.real_steps[slot] = self.values[slot].read_from_memory(results)

@@ -14,31 +14,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .. import torch_internals as internals
-from ..autograd.execution import signature
+from ..autograd.binding import bindable_signature, signature
 from ..backends import requested_backend
 from ..cache import Section
-from ..formula.call import common_device
+from ..formula.call import Call, common_device
 from ..formula.dtypes import HALVES, SUPPORTED, floating, kind_of, promote
-from ..lowering.lower import Uses, lower
-from ..runtime.observer import Observation, observer
-from ..runtime.operands import (
-    autocast_dtypes,
-    autocasts,
-    check_fallback_allowed,
-    has_symbolic_sizes,
-    left_to_torch,
-    normalized,
-    unboxed,
-    unsupported,
-)
-from ..runtime.schedule import Outputs, Schedule
-from ..runtime.shards import are_shards
+from ..lowering.lower import Uses
+from ..runtime import executor
+from ..runtime.operands import autocast_dtypes, autocasts, has_symbolic_sizes, normalized, unboxed
+from ..runtime.schedule import Schedule
+from ..runtime.stages import Bound, Outputs
 from ..tensors.graph import NumberRule
 from ..tensors.torch_ops.spellings import KNOWN, Spelling
 from ..torch_internals import is_any_autocast_enabled, is_intercepted
 from .recording import begin, current
+from .schedules import Request, schedule_of
 from .stand_ins import StandIn
-from .state import keep
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,15 +53,24 @@ class Recorded(NamedTuple):
 
     def inputs(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         """The schedule's inputs. Raises if a number does not fit."""
+        if not self.rules:
+            return operands + self.constants
         inputs = [*operands, *self.constants]
-        for place, rule, dtype in self.rules:
-            inputs[place] = rule(dtype, inputs[place])
+        for index, rule, dtype in self.rules:
+            inputs[index] = rule(dtype, inputs[index])
         return tuple(inputs)
 
+    @property
+    def only_call(self) -> Call:
+        """Of a built-in that is one call of all its inputs."""
+        (stage,) = self.schedule.stages
+        assert stage.calls and stage.operands == tuple(range(len(stage.operands)))
+        return stage.calls[0]
 
-_recorded: Section[Recorded] = Section(8)
-_bound: Section[Callable[[tuple[Any, ...]], Outputs]] = Section(1)
-_known = _bound.get
+
+_recorded: Section[Recorded] = Section(1)
+_bound: Section[Bound] = Section(1)
+_find_bound = _bound.find
 
 
 def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = ()) -> Outputs:
@@ -78,10 +78,34 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
         return _in_torch(builtin, tuple(map(unboxed, operands)), options)
     if not is_intercepted():
         autocast = is_any_autocast_enabled() and autocast_dtypes()
-        bound = _known((builtin, options, requested_backend(), get_default_dtype(), autocast, signature(operands)))
-        if bound is not None:
-            return bound(operands)
-    return _run_checked(builtin, operands, options)
+        found = _find_bound((builtin, options, requested_backend(), get_default_dtype(), autocast, signature(operands)))
+        if found is not None:
+            return found(operands)
+    operands = normalized(builtin.name, operands)
+    if is_being_recorded(operands):
+        return _as_part_of_a_recording(builtin, operands, options)
+    if (signatures := bindable_signature(operands)) is not None:
+        return bound(builtin, operands, options, signatures)(operands)
+    if has_symbolic_sizes(operands) or not executor.takes(operands):
+        executor.note_fallback(builtin.name, operands)
+        return _in_torch(builtin, operands, options)
+    record = recorded(builtin, operands, options)
+    return executor.run(
+        builtin.name, record.schedule, record.inputs(operands), lambda _: _in_torch(builtin, operands, options)
+    )
+
+
+def bound(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...], signatures: Any) -> Bound:
+    """For operands with this signature, in the present modes."""
+    backend, autocast = requested_backend(), is_any_autocast_enabled() and autocast_dtypes()
+    key = builtin, options, backend, get_default_dtype(), autocast, signatures  # as in `run`
+    if found := _find_bound(key):
+        return found
+    record, count = recorded(builtin, operands, options), len(operands)
+    direct = executor.bind(
+        record.schedule, record.inputs(operands), backend, lambda x: _in_torch(builtin, x[:count], options)
+    )
+    return _bound.put(key, (lambda x: direct(record.inputs(x))) if record.constants or record.rules else direct)
 
 
 def run_by_keywords(function: Callable[..., Tensor], input: Tensor, **arguments: Any) -> Tensor:
@@ -107,48 +131,20 @@ def is_being_recorded(operands: Sequence[Any]) -> bool:
     return not is_dynamo_compiling() and (any(type(x) is StandIn for x in operands) or current() is not None)
 
 
-def _run_checked(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Outputs:
-    operands = normalized(builtin.name, operands)
-    if is_being_recorded(operands):
-        return _as_part_of_a_recording(builtin, operands, options)
-    if left_to_torch(operands):
-        check_fallback_allowed(builtin.name, operands)
-        if (observe := observer.get()) and (reason := unsupported(operands)):
-            observe(Observation(builtin.name, operands, None, reason))
-        if unsupported(operands) or has_symbolic_sizes(operands) or not (observe or are_shards(operands)):
-            return _in_torch(builtin, operands, options)
-    found = recorded(builtin, operands, options)
-    signatures, backend = (
-        None if internals.is_transformed() or left_to_torch(operands) else signature(operands),
-        requested_backend(),
-    )
-    if signatures is None:
-        return found.schedule.run(builtin.name, found.inputs(operands), lambda: _in_torch(builtin, operands, options))
-    # The key that `run` looks up.
-    key = (builtin, options, backend, get_default_dtype(), is_any_autocast_enabled() and autocast_dtypes(), signatures)
-    if (bound := _known(key)) is None:
-        direct = found.schedule.bind(found.inputs(operands), backend)
-        bound = _bound.put(
-            key, (lambda given: direct(found.inputs(given))) if found.constants or found.rules else direct
-        )
-    return bound(operands)
-
-
 def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Recorded:
     """Its schedule for these operands. Numbers get stand-ins too, so that the schedule holds for any."""
-    recording = begin(list(operands), None)
+    recording = begin(list(operands), bindable_signature(operands), builtin)
     try:
-        key = (builtin, options, recording.node, autocast_dtypes())
-        if (found := _recorded.get(key)) is not None:
+        key = (builtin, options, recording.node, is_any_autocast_enabled() and autocast_dtypes())
+        if (found := _recorded.find(key)) is not None:
             return found
         with internals.unobserved(), internals.with_torch_functions():
             results = _as_tuple(recording.call(builtin.function, (*recording.stand_ins[: len(operands)], *options), {}))
-        slots = [y.slot for y in results]
+        slots = tuple([y.slot for y in results])
         del results
-        built = recording.built()
-        schedule = lower(built.graph, [built.values[slot] for slot in slots], saves_activations=True, uses=builtin.uses)
-        rules = tuple(rule for node in recording.node.path() for rule in node.rules)
-        return keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))
+        schedule = schedule_of(recording, Request(slots, builtin.uses, is_builtin=True))
+        rules = tuple([rule for node in recording.node.path() for rule in node.rules])
+        return recording.keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))
     finally:
         recording.end()
 

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import torch_internals as internals
 from ..formula.numbers import is_large
-from ..runtime.observer import observer
+from ..runtime.dry_run import is_traced_by_others
 from ..runtime.operands import autocast_dtypes, tensors_in
 from ..tensors.errors import Unknown
 from ..tensors.graph import Meta
@@ -29,14 +29,15 @@ from ..torch_internals import (
 from . import independent
 from .builder import Builder
 from .refusal import refuse, refuse_without_grad, users_line
+from .schedules import predict
 from .stand_ins import ENDED, METADATA, StandIn
-from .state import RecordingState, keep
+from .state import RecordingState
 from .tree import LARGE, NESTED, NOT_RECORDED, ROOT, Node, Pattern, TorchCall, nodes, slots_of
 
 MAX_OPERATIONS = 1000  # that lead to one value
 _CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
 _OF_THE_OBJECT = ("__repr__", "grad", "requires_grad", "is_leaf")  # these need no values that are still to come
-_known_node, _known_spelling = nodes.get, KNOWN.get
+_known_node, _known_spelling = nodes.find, KNOWN.get
 _idle: list["Recording"] = []  # `pop` and `append` are atomic, so a thread has its recording to itself
 
 
@@ -45,8 +46,8 @@ def current() -> "Recording | None":
     return next((mode for mode in reversed(internals.function_modes()) if type(mode) is Recording), None)
 
 
-def begin(inputs: list[Any], signatures: Any, nested: Collection[int] = ()) -> "Recording":
-    """Start with these arguments in the first slots. `signatures` is None unless they are ordinary and unwatched.
+def begin(inputs: list[Any], signatures: Any, function: Hashable = None, nested: Collection[int] = ()) -> "Recording":
+    """Start with these arguments in the first slots. `signatures` is None unless they are ordinary and untransformed.
 
     `nested` has the ids of more arguments, which the function is given as they are, inside its containers.
     """
@@ -54,12 +55,15 @@ def begin(inputs: list[Any], signatures: Any, nested: Collection[int] = ()) -> "
         recording = _idle.pop()
     except IndexError:
         recording = Recording()
+    recording.function, recording.has_predicted = None if signatures is None else function, False
     if signatures is None:
         recording.level, recording.is_traced = internals.transform_level(), internals.is_traced()
-        signatures = (*map(recording.described, inputs), recording.is_traced, observer.get())
+        signatures = (*map(recording.described, inputs), recording.is_traced, internals.is_transformed())
     recording.grad, recording.forward_grad = modes = is_grad_enabled(), is_forward_grad_enabled()
     key = (signatures, get_default_dtype(), modes)
-    recording.node = _known_node(key) or keep(nodes, key, ROOT.with_inputs([*map(recording.meta_of, inputs)], True))
+    recording.node = _known_node(key) or recording.keep(
+        nodes, key, ROOT.with_inputs(key, [*map(recording.meta_of, inputs)], True)
+    )
     recording.root, recording.inputs, recording.nested = recording.node, inputs, nested
     if len(recording.stand_ins) < len(inputs):
         recording.grow()
@@ -209,14 +213,8 @@ class Recording(RecordingState, TorchFunctionMode):
                 return self._pattern(plain, spelling, numbers)
         raise Unknown(f"an argument of type {kind.__name__}")
 
-    def built(self) -> Builder:
-        """The graph of the whole path."""
-        if self._builder().is_stale:
-            self.builder = self._builder().rebuilt(self.inputs)
-        return self._builder()
-
     def _builder(self) -> Builder:
-        """One that can add the next call."""
+        """One that has the path so far, and can add the next call."""
         if self.builder is None:
             self.builder = Builder(self.node, self.inputs, self.grad)
         elif self.builder.node is not self.node:
@@ -225,34 +223,36 @@ class Recording(RecordingState, TorchFunctionMode):
 
     def _branch(self, key: tuple[Any, ...], numbers: list[Any]) -> Node:
         """Decide about a call that no run has made at this point."""
+        if predict(self) and (predicted := _known_node(key)):
+            return predicted
         call = TorchCall(*key[1:])
         reads = call.reads
         real = {slot: self.real[slot] for slot in slots_of(reads) if slot in self.real}
         is_dependent = reads & self.node.dependent
         if self.forward_grad > call.forward_grad:
-            return refuse_without_grad() if is_dependent else keep(nodes, key, NOT_RECORDED)
+            return refuse_without_grad() if is_dependent else self.keep(nodes, key, NOT_RECORDED)
         if not is_dependent:
             has_subclass = any(type(x) not in internals.ORDINARY_TYPES for x in real.values())
-            is_tracked = self.is_traced and not observer.get()  # a tracer would lose a tensor that `settle` swapped
+            is_tracked = self.is_traced and is_traced_by_others()  # a tracer would lose a tensor that `settle` swapped
             if has_subclass or is_tracked or not reads or self._writes_a_counter(call):
-                return keep(nodes, key, NOT_RECORDED)
+                return self.keep(nodes, key, NOT_RECORDED)
         try:
             if any(self.meta(slot) is None for slot in real):
                 raise Unknown("a tensor from outside its arguments whose dtype, layout or transform no kernel takes")
             builder = self._builder()
             if builder.operations_behind(reads).bit_count() >= MAX_OPERATIONS:
                 raise Unknown(f"more than {MAX_OPERATIONS} operations that lead to one value")
-            line = " at {}:{}".format(*users_line()) if observer.get() else ""
+            line = " at {}:{}".format(*users_line()) if self.is_traced else ""
             node = builder.extend(call, reads, self.inputs + numbers, line)
             if not is_dependent and any(map(_may_be_a_size, node.metas)):
                 raise Unknown  # PyTorch reads a size in C++, where no mode could supply its value
         except Unknown as unknown:
             self.builder = None  # it may hold half of the operation
-            return refuse(str(unknown)) if is_dependent else keep(nodes, key, NOT_RECORDED)
+            return refuse(str(unknown)) if is_dependent else self.keep(nodes, key, NOT_RECORDED)
         except Exception:
             self.builder = None
             raise
-        builder.node = keep(nodes, key, node)
+        builder.node = self.keep(nodes, key, node)
         return builder.node
 
     def _writes_a_counter(self, call: TorchCall) -> bool:

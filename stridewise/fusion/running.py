@@ -1,8 +1,7 @@
 """One call of a fused function: record it, and run the schedule of the path that it took."""
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,41 +10,28 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import torch_internals as internals
-from ..autograd.execution import signature
+from ..autograd.binding import bindable_signature, signature
 from ..backends import requested_backend
 from ..cache import Section
-from ..lowering.lower import Uses, lower
-from ..runtime.observer import observer
-from ..runtime.operands import check_fallback_allowed, has_symbolic_sizes, tensors_in, unsupported
-from ..runtime.schedule import Outputs, Schedule
+from ..lowering.lower import Uses
+from ..runtime import executor
+from ..runtime.operands import has_symbolic_sizes, tensors_in, unsupported
+from ..runtime.schedule import Schedule
 from ..runtime.shards import are_shards
-from ..runtime.writes import bind_writes
+from ..runtime.stages import Bound, Outputs
 from ..torch_internals import is_intercepted
 from . import independent
 from .recording import Recording, begin, current
 from .refusal import refuse
+from .schedules import Request, schedule_of
 from .stand_ins import StandIn
-from .state import keep
 from .tree import Node, given_values, replay
 from .under_dynamo import inline
-from .visible import read_again, with_visible
 
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
 
-
-@dataclass(slots=True, eq=False)
-class _Leaf:
-    """The end of a path in the tree."""
-
-    schedule: Schedule
-    grad_modes: frozenset[bool]  # of its operations, where they are not the caller's
-    bound: Callable[..., Outputs] | None  # if its inputs are ordinary
-
-
-_leaves: Section[_Leaf] = Section(8)
-_minds_gradients: Section[bool] = Section(1)
-_watched: Section[Callable[..., Outputs]] = Section(8)
-_known_leaf = _leaves.get
+_endings: Section[Bound] = Section(1)  # what runs each path of the tree
+_find_ending = _endings.find
 
 
 def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,10 +58,11 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         if current() or any(type(x) is StandIn for x in given):
             return function(*args, **kwargs)  # it becomes part of the caller's kernel
         if unsupported(given) or has_symbolic_sizes(given):
-            check_fallback_allowed("fuse", given)
+            executor.note_fallback("fuse", given)
             return function(*args, **kwargs)
+        signatures = bindable_signature(tensors)
 
-    recording = begin(tensors, signatures, nested)
+    recording = begin(tensors, signatures, id(getattr(function, "__code__", function)), nested)
     try:
         for place, slot in places:
             values[place] = recording.stand_ins[slot]
@@ -97,15 +84,14 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         del values, result  # or the recording would take their stand-ins for ones that the function has stored away
         if recording.real:
             independent.settle(recording)
-        node, inputs, backend = recording.node, tuple(recording.inputs), requested_backend()
-        key = node, wanted, backend, _constant(inputs, torch.is_grad_enabled()) if node.pending else None
-        leaf = _known_leaf(key) or _leaf(recording, *key[1:], signatures is not None)
+        inputs, key = tuple(recording.inputs), (recording.node, wanted, requested_backend())
+        ending = _find_ending(key) or recording.keep(_endings, key, _ending(recording, wanted))
     except BaseException:
         torch.set_grad_enabled(recording.grad)  # an interrupt may have come while a `no_grad` block was ending
         raise
     finally:
         recording.end()
-    outputs = leaf.bound(inputs) if leaf.bound else _run(leaf, node, inputs, wanted)
+    outputs = ending(inputs)
     return rebuild(outputs) if rebuild else outputs[0]
 
 
@@ -156,63 +142,26 @@ def _returned_and_stored(
     return wanted, rebuild_and_store
 
 
-def _constant(inputs: Sequence[Any], grad: bool) -> frozenset[int]:
-    """The places that need no gradient."""
-    if internals.is_transformed():  # then a tensor may need one without saying so
-        return frozenset()
-    return frozenset([place for place, x in enumerate(inputs) if not (grad and getattr(x, "requires_grad", False))])
+def _ending(recording: Recording, wanted: tuple[int, ...]) -> Bound:
+    """The path holds the signature of each input, and so whether it requires grad."""
+    node, inputs = recording.node, tuple(recording.inputs)
+    grad = recording.grad or any(earlier.call and earlier.call.grad for earlier in node.path())
+    with internals.without_torch_functions():
+        constant = [nth for nth, x in enumerate(inputs) if not (grad and getattr(x, "requires_grad", False))]
+    # Under a transform, a tensor may need a gradient without saying so.
+    uses = Uses(constant=frozenset(() if internals.is_transformed() else constant), are_shards=are_shards(inputs))
+    schedule, fallback = schedule_of(recording, Request(wanted, uses, False)), partial(_replayed, node, wanted)
+    tensors = [inputs[index] for index in schedule.tensors]
+    if recording.function is not None and not schedule.enables_grad and bindable_signature(tensors) is not None:
+        return executor.bind(schedule, inputs, requested_backend(), fallback)
+    # Any kind of tensor can evaluate a formula that only broadcasts, and so keep a kernel's rounding.
+    is_plain = all(stage.calls and stage.calls[0].only_broadcasts for stage in schedule.stages)
+    foreign = partial(_evaluated, schedule) if is_plain else fallback
+    return partial(executor.run, "fuse", schedule, fallback=fallback, foreign=foreign)
 
 
-def _leaf(
-    recording: Recording, wanted: tuple[int, ...], backend: str, constant: frozenset[int] | None, unwatched: bool
-) -> _Leaf:
-    """`constant` is None unless the function writes.
-
-    Writes, clones and results that are read again cost less without a gradient. That is worth a schedule of its own.
-    """
-    if constant is None:
-        key = recording.node, wanted
-        if (minds := _minds_gradients.get(key)) is None:
-            builder = recording.built()
-            minds = keep(_minds_gradients, key, bool(builder.protected() or read_again(builder, wanted)))
-        constant = _constant(recording.inputs, True) if minds else None
-    own = recording.node, wanted, backend, constant
-    return _known_leaf(own) or keep(
-        _leaves, own, _new_leaf(recording, wanted, backend, constant or frozenset(), unwatched)
-    )
-
-
-def _new_leaf(
-    recording: Recording, wanted: tuple[int, ...], backend: str, constant: frozenset[int], unwatched: bool
-) -> _Leaf:
-    inputs = recording.inputs
-    builder = with_visible(recording.built(), inputs, wanted, constant)
-    uses = Uses(
-        apart=frozenset(range(len(wanted) + len(builder.graph.writes))),
-        constant=constant,
-        exposed=builder.protected(),
-        are_shards=are_shards(inputs),
-    )
-    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=False, uses=uses)
-    node, caller = recording.node, torch.is_grad_enabled()
-    modes = frozenset(earlier.call.grad for earlier in node.path() if earlier.call)
-    modes = modes if modes - {caller} else frozenset()
-    leaf = _Leaf(schedule, modes, None)
-    if unwatched and caller >= any(modes) and signature([inputs[place] for place in schedule.tensors]) is not None:
-        leaf.bound = _bound(schedule, node, wanted, inputs, backend)
-    return leaf
-
-
-def _bound(
-    schedule: Schedule, node: Node, wanted: tuple[int, ...], inputs: Sequence[Any], backend: str
-) -> Callable[..., Outputs]:
-    in_torch = functools.partial(_replayed, node, wanted)
-    if schedule.writes:
-        return bind_writes(schedule, inputs, backend, in_torch)
-    bound = schedule.bind(inputs, backend)
-    if schedule.behind_aliases:
-        return lambda inputs: (in_torch if schedule.gives_an_alias_a_history(inputs) else bound)(inputs)
-    return bound
+def _evaluated(schedule: Schedule, inputs: Sequence[Any]) -> Outputs:
+    return executor.run_stages(schedule, inputs, lambda stage, operands: stage.evaluate(operands))
 
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
@@ -220,24 +169,3 @@ def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Out
     values = given_values(node.path(), inputs)
     replay(node.path(), inputs, values)
     return [values[slot] for slot in wanted]
-
-
-def _run(leaf: _Leaf, node: Node, inputs: Sequence[Any], wanted: tuple[int, ...]) -> Outputs:
-    schedule, modes = leaf.schedule, leaf.grad_modes
-
-    def in_torch() -> Outputs:
-        return schedule.evaluate(inputs) if schedule.is_plain() else _replayed(node, wanted, inputs)
-
-    if not observer.get():
-        is_transformed, enables_grad = internals.is_transformed(), True in modes and not torch.is_grad_enabled()
-        if schedule.writes and not (enables_grad or is_transformed or internals.is_traced()):
-            with internals.without_torch_functions():  # under a mode that only watches
-                if (signatures := signature([inputs[place] for place in schedule.tensors])) is not None:
-                    key = (leaf, backend := requested_backend(), signatures)
-                    bound = _watched.get(key) or _watched.put(key, _bound(schedule, node, wanted, inputs, backend))
-                    return bound(inputs)
-        # Forward mode goes on inside `no_grad`, and an `enable_grad` block records only its own part.
-        if schedule.writes or schedule.behind_aliases or (False in modes and (is_transformed or enables_grad)):
-            return _replayed(node, wanted, inputs)
-    with torch.set_grad_enabled(torch.is_grad_enabled() or True in modes):
-        return schedule.run("fuse", inputs, in_torch)

@@ -148,7 +148,7 @@ def _operator(func: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-_known_node = nodes.get
+_known_node = nodes.find
 for _name, _read in METADATA.items():
     setattr(StandIn, _name, property(_reader(_read)) if _name in _PROPERTIES else _reader(_read))
 for _name in ("add", "sub", "mul", "truediv", "pow"):

@@ -1,6 +1,6 @@
 """What a recording knows as it goes: its position in the tree, its stand-ins, and the real tensors that it has met."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from sys import getrefcount
 from typing import Any, TypeVar
 
@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..autograd.execution import signature
+from ..autograd.binding import signature
 from ..cache import Section
 from ..formula.call import CPU
 from ..formula.dtypes import number_dtype
 from ..formula.numbers import is_large
-from ..runtime.observer import observer
 from ..runtime.operands import has_symbolic_sizes, unsupported
 from ..tensors.graph import Meta
 from .builder import Builder
@@ -23,13 +22,8 @@ from .tree import ROOT, nodes, slots_of
 
 V = TypeVar("V")
 
-_known_node = nodes.get
+_known_node = nodes.find
 _UNHELD = (lambda items: getrefcount(items[0]))([object()])  # the references to what only a list holds
-
-
-def keep(section: Section[V], key: Any, value: V) -> V:
-    """`explain` keeps nothing: it takes a path of its own, on which each call notes its line."""
-    return value if observer.get() else section.put(key, value)
 
 
 class RecordingState:
@@ -46,11 +40,24 @@ class RecordingState:
         self.builder: Builder | None = None
         self.level = 0  # of `torch.func`, outside the function
         self.is_traced = False
+        self.function: Hashable = None  # tells functions apart, if the arguments are ordinary
+        self.has_predicted = False
         self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
         self.kept: list[Tensor] = []  # so that their ids stay theirs
         self.addresses: dict[int, int] = {}  # of the ordinary tensors in `real` when they were met, by slot
         self.memory: dict[Any, int] = {}  # the real slots by their storage; see `independent._sharing`
         self.indexed = 0  # the slots in that
+
+    def keep(self, section: Section[V], key: Any, value: V) -> V:
+        """A traced call keeps nothing, since each of its nodes notes the user's line, for `explain`."""
+        return value if self.is_traced else section.put(key, value)
+
+    def kind_of_call(self) -> Any:
+        """The function, its modes and its arguments, without their sizes. None unless those are ordinary."""
+        if self.function is None:
+            return None
+        signatures, *modes = self.root.key
+        return self.function, *modes, *[len(x) if isinstance(x, tuple) else x for x in signatures]
 
     def held(self) -> list[int]:
         """The slots whose stand-ins something else refers to."""
@@ -96,7 +103,9 @@ class RecordingState:
             ordinary = not self.is_traced and signature((tensor,))
             key = (self.node, is_argument, ordinary or (self.described(tensor),))
             slot = self.slots[id(tensor)] = self.node.slots
-            self.node = _known_node(key) or keep(nodes, key, self.node.with_inputs([self.meta_of(tensor)], is_argument))
+            self.node = _known_node(key) or self.keep(
+                nodes, key, self.node.with_inputs(key[1:], [self.meta_of(tensor)], is_argument)
+            )
             self.real[slot] = tensor
             if ordinary:
                 self.addresses[slot] = tensor.data_ptr()
@@ -108,14 +117,14 @@ class RecordingState:
         """What these slots stood for has been computed."""
         slots, values = tuple(tensors), tuple(tensors.values())
         key = (self.node, slots, (not self.is_traced and signature(values)) or tuple(map(self.described, values)))
-        self.node = _known_node(key) or keep(nodes, key, self.node.with_settled(slots))
+        self.node = _known_node(key) or self.keep(nodes, key, self.node.with_settled(key[1:], slots))
         self.inputs += values
         self.real |= tensors
         self.slots |= {id(tensor): slot for slot, tensor in tensors.items()}
 
     def described(self, x: Any) -> Any:
         """In place of a signature."""
-        return type(x), self.meta_of(x), is_large(x)
+        return type(x), self.meta_of(x), is_large(x), getattr(x, "requires_grad", False)
 
     def meta_of(self, x: Any) -> Meta | None:
         if not isinstance(x, Tensor):

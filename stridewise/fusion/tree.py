@@ -4,6 +4,7 @@ A run that follows a known path costs one lookup for each call. Sets of slots ar
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class Node:
     """A torch call, or else some new inputs."""
 
     parent: "Node | None" = None
-    call: TorchCall | None = None
+    key: tuple[Any, ...] = ()  # by which the parent leads to it: a `TorchCall`, or what describes the inputs
     metas: tuple[Meta | None, ...] = ()  # of the new slots; None for a tensor that no formula can read
     slots: int = 0  # so far
     inputs: int = 0  # so far: tensors and numbers
@@ -62,7 +63,16 @@ class Node:
     pending: int = 0  # the slots whose values depend on a write that has been put off
     real: int = 0  # the slots that are inputs
     ever_read: int = 0  # by the calls so far
+    line: str = ""  # the user's, if the call was traced
     needed: int | None = None  # the slots that the kernels may have yet to read, once that is asked
+
+    @property
+    def call(self) -> TorchCall | None:
+        return self.key if type(self.key) is TorchCall else None
+
+    def under(self, parent: "Node", key: tuple[Any, ...], metas: tuple[Meta | None, ...]) -> "Node":
+        """The same step of a function, at other sizes."""
+        return Node(parent, key, metas, *_without_sizes(self))
 
     @property
     def new_slots(self) -> int:
@@ -91,20 +101,21 @@ class Node:
             node = node.parent
         return nodes[::-1]
 
-    def with_inputs(self, metas: Sequence[Meta | None], are_arguments: bool) -> "Node":
+    def with_inputs(self, key: tuple[Any, ...], metas: Sequence[Meta | None], are_arguments: bool) -> "Node":
         slots = self.slots + len(metas)
-        node = Node(self, None, tuple(metas), slots, self.inputs + len(metas), result=tuple(range(self.slots, slots)))
+        node = Node(self, key, tuple(metas), slots, self.inputs + len(metas), result=tuple(range(self.slots, slots)))
         node.dependent = self.dependent | (node.new_slots if are_arguments else 0)
         node.pending, node.real, node.ever_read = self.pending, self.real | node.new_slots, self.ever_read
         return node
 
-    def with_settled(self, slots: tuple[int, ...]) -> "Node":
+    def with_settled(self, key: tuple[Any, ...], slots: tuple[int, ...]) -> "Node":
         """These slots have been computed, and are inputs now, even for the calls that have already read them."""
-        node = Node(self, None, (), self.slots, self.inputs + len(slots), self.dependent, result=slots)
+        node = Node(self, key, (), self.slots, self.inputs + len(slots), self.dependent, result=slots)
         node.pending, node.real, node.ever_read = self.pending, self.real | mask_of(slots), self.ever_read
         return node
 
 
+_without_sizes = operator.attrgetter(*Node.__match_args__[3:])  # type: ignore[has-type]
 ROOT = Node()
 NOT_RECORDED = Node()  # a call that runs as it is, on real tensors
 nodes: Section[Node] = Section(1)

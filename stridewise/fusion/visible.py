@@ -11,7 +11,7 @@ from ..tensors.graph import TensorGraph, Traced
 from .builder import Builder, Visible
 
 
-def read_again(builder: Builder, wanted: Sequence[int]) -> list[Visible]:
+def _read_again(builder: Builder, wanted: Sequence[int]) -> list[Visible]:
     """Of these results and of the written inputs, those whose last values a later call may differentiate."""
     results = [builder.values[slot] for slot in wanted]
     roots = [x.root for x in results] + [root for root, _ in builder.graph.writes]
@@ -33,14 +33,14 @@ def read_again(builder: Builder, wanted: Sequence[int]) -> list[Visible]:
 def with_visible(builder: Builder, inputs: Sequence[Any], wanted: Sequence[int], constant: frozenset[int]) -> Builder:
     """One whose graph reads those real tensors. The inputs in `constant` need no gradient."""
     graph = builder.graph
-    visible = [x for x in read_again(builder, wanted) if graph.history(builder.values[x.slot].value.index) - constant]
+    visible = [x for x in _read_again(builder, wanted) if graph.history(builder.values[x.slot].value.index) - constant]
     if not visible:
         return builder
     # Equal values share their steps, so only a graph that tells these tensors apart shows which of them are passed.
-    trial = builder.rebuilt(inputs, visible)
+    trial = Builder(builder.node, inputs, builder.grad, visible)
     passed = _differentiated(trial.graph, [trial.values[slot] for slot in wanted])
     needed = [x for x in visible if trial.real_steps[x.slot] in passed]
-    return trial if needed == visible else builder.rebuilt(inputs, needed) if needed else builder
+    return trial if needed == visible else Builder(builder.node, inputs, builder.grad, needed) if needed else builder
 
 
 def _differentiated(graph: TensorGraph, results: Sequence[Traced]) -> set[int]:

@@ -18,6 +18,7 @@ from ..planning.arguments import Reduction, RowPass, RowTerm, Runtime
 from ..planning.passes import Term
 from ..planning.plan import H100_MULTIPROCESSORS, Launch
 from ..planning.tiling import WARP
+from ..sizes import pinned
 from .language import INTERPRETED
 from .map_kernel import map_kernel
 from .rolling import Threads
@@ -82,34 +83,32 @@ def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], Options]:
 
 def starter(launch: Launch, device: torch.device) -> Starter:
     """A function that starts the launch on the device's current stream."""
-    programs = launch.tiling.programs
     if INTERPRETED:
-        return _interpreted(launch)
+        return functools.partial(_interpret, launch.tiling.programs, *_arguments(launch, False))
     active, index = driver.active, device.index or 0
-    current_device, current_stream = active.get_current_device, active.get_current_stream
     with _LOADING, torch.cuda.device(index) if device.type == "cuda" else contextlib.nullcontext():
         target = active.get_current_target()
         kernel, arguments = _arguments(launch, _takes_ptx(target))
         compiled = _compile(kernel, _mapped(arguments, _without_value), _options(launch), target, index)
-        observable = compiled[(programs, 1, 1)]
-    fixed = _values(arguments[2:])
+        compiled[1, 1, 1]  # which loads it, or raises `OutOfResources`
+    current_device, current_stream = active.get_current_device, active.get_current_stream
     run, function, metadata, knobs = compiled.run, compiled.function, compiled.packed_metadata, triton.knobs.runtime
 
-    def start(pointers: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
+    def start(programs: int, fixed: tuple[Any, ...], pointers: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
-                observable(pointers, scalars, *fixed)
+                compiled[programs, 1, 1](pointers, scalars, *fixed)
         elif getattr(knobs.launch_enter_hook, "calls", True):  # a profiler is listening
-            observable(pointers, scalars, *fixed)
+            compiled[programs, 1, 1](pointers, scalars, *fixed)
         else:
             run(programs, 1, 1, current_stream(index), function, metadata, None, None, None, pointers, scalars, *fixed)
 
-    return start
+    return functools.partial(start, launch.tiling.programs, _values(arguments[2:]))
 
 
 def _options(launch: Launch) -> Options:
     asserts = any(step.op in CHECKS for step in launch.formula.steps)
-    return Options(launch.tiling.warps, launch.tiling.registers, asserts)
+    return Options(pinned(launch.tiling.warps), launch.tiling.registers, asserts)
 
 
 def _takes_ptx(target: GPUTarget) -> bool:
@@ -125,24 +124,19 @@ def _values(tree: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([x.value if type(x) is Runtime else _values(x) if isinstance(x, tuple) else x for x in tree])
 
 
-def _interpreted(launch: Launch) -> Starter:
+def _interpret(programs: int, kernel: Any, arguments: tuple[Any, ...], *given: tuple[Any, ...]) -> None:
     from .interpreter import interpret, typed_argument
 
-    kernel, arguments = _arguments(launch, False)
+    typed = (
+        tuple(typed_argument(leaf.type, value) for leaf, value in zip(leaves, values, strict=True))
+        for leaves, values in zip(arguments, given, strict=False)
+    )
     fixed = _mapped(
         arguments[2:],
         lambda leaf: typed_argument(leaf.type, leaf.value),
         lambda leaf: triton.language.constexpr(leaf) if isinstance(leaf, int) else leaf,
     )
-
-    def start(*given: tuple[Any, ...]) -> None:
-        typed = (
-            tuple(typed_argument(leaf.type, value) for leaf, value in zip(leaves, values, strict=True))
-            for leaves, values in zip(arguments, given, strict=False)
-        )
-        interpret(kernel, launch.tiling.programs, (*typed, *fixed))
-
-    return start
+    interpret(kernel, programs, (*typed, *fixed))
 
 
 def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
@@ -156,9 +150,9 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     results, outputs = tuple(step for (step,) in launch.formula.results), len(ports) - inputs - statistics
     reductions = tuple(term.step for row_pass in launch.passes for term in row_pass.terms)
 
-    elements, threads = tiling.thread_elements, tiling.warps * WARP
+    elements, threads = pinned(tiling.thread_elements), pinned(tiling.warps) * WARP
     lanes = max(tiling.access_width(launch.space, port) for port in launch.space.large)
-    dealt = Threads(threads, lanes, tiling.rows[:1] == launch.space.dims[:1] != ())
+    dealt = Threads(threads, pinned(lanes), tiling.rows[:1] == launch.space.dims[:1] != ())
 
     def function(*steps: int, elements: int = elements) -> Any:
         return formula_function(launch.formula, steps, reductions, launch.scalars, ptx, dealt, elements)
@@ -176,7 +170,8 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
         passes, len(passes), function(*results[outputs:], elements=1) if passes else None, tiling.reduces, tiling.walks
     )
     constants = (function(*results[:outputs]), inputs, outputs, tiling.loops(launch.space), tiling.stages(launch.space))
-    return map_kernel, (pointers, scalars, *launch.geometry, reduction, *constants)
+    arguments = (pointers, scalars, *launch.geometry, reduction, *constants)
+    return map_kernel, _mapped(arguments, lambda leaf: Runtime(leaf.type, leaf.value, pinned(leaf.multiple_of)), pinned)
 
 
 def _row_term(term: Term, dtype: torch.dtype, walks: bool, ptx: bool) -> RowTerm:

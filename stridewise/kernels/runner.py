@@ -1,18 +1,32 @@
-"""Bind a call's plan to compiled kernels, as a function of its tensors."""
+"""Bind a call's plan to compiled kernels, as a function of its operands.
+
+That function is made of `partial`s, so that a replay can make it again with other sizes in it.
+"""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..formula.call import Call, Operand
+from ..formula.call import Call, Operand, Spec
 from ..planning.space import VECTOR_BYTES
 from ..planning.work import Memory
+from ..sizes import replayed
 
-Writer = Callable[[tuple[Any, ...]], None]  # takes the operands and then the outputs
+Run = Callable[[tuple[Any, ...]], tuple[Tensor, ...]]  # from operands to outputs
+Picker = Callable[[Any], Any]
+Allocator = tuple[Callable[[Any], Tensor], int]  # a function, and the operand that it is given
+
+
+def picker(indices: Sequence[int]) -> Picker:
+    """The quickest way to take these items from a tuple, as a tuple."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def memory_of(operand: Operand, device: torch.device, address: int | None = None) -> Memory | None:
@@ -22,49 +36,60 @@ def memory_of(operand: Operand, device: torch.device, address: int | None = None
     return Memory(operand.stride(), math.gcd(operand.data_ptr() if address is None else address, VECTOR_BYTES))
 
 
-def kernel_writer(call: Call, operands: Sequence[Operand], outputs: Sequence[Memory | None]) -> Writer:
+def kernel_run(call: Call, operands: Sequence[Operand], given_outputs: tuple[int, ...]) -> Run:
+    """The operands end with existing tensors for these outputs. The others are allocated."""
+    memory = tuple([memory_of(x, call.device) for x in operands])
+    run = replayed((_bound, call.fingerprint), _bound, call, memory, given_outputs)
+    if None in memory and any(own is None and isinstance(x, Tensor) for own, x in zip(memory, operands, strict=True)):
+        return lambda tensors: run(tuple(x.item() if isinstance(x, Tensor) and x.is_cpu else x for x in tensors))
+    return run
+
+
+def _bound(call: Call, given: Sequence[Memory | None], given_outputs: tuple[int, ...]) -> Run:
     from . import compiler, fitting  # which import Triton
 
-    device = call.device
+    device, count = call.device, len(call.inputs)
     compiler.check_device(device)
-    memory = [*(memory_of(operand, device) for operand in operands), *outputs]
-    if any(
-        own and own.alignment < spec.dtype.itemsize
-        for own, spec in zip(memory, call.inputs + call.outputs, strict=True)
-    ):
+    # A run holds a tuple of the operands, the given outputs, the new outputs and the scratch tensors.
+    new_outputs = [y for y in range(len(call.outputs)) if y not in given_outputs]
+    outputs = [count + [*given_outputs, *new_outputs].index(y) for y in range(len(call.outputs))]
+    held = [*given, *(Memory(call.outputs[y].strides) for y in new_outputs)]
+    memory, specs = [*held[:count], *(held[index] for index in outputs)], call.inputs + call.outputs
+    if any(own and own.alignment < spec.dtype.itemsize for own, spec in zip(memory, specs, strict=True)):
         raise RuntimeError("a tensor's address is not a multiple of its element size")
-    (launches, scratch, _, _), starters = fitting.fitted_plan(
+    plan, starters = fitting.fitted_plan(
         call, memory, compiler.multiprocessors(device), lambda launch: compiler.starter(launch, device)
     )
-    steps = [
-        (start, picker([port.tensor for port in launch.space.ports]), picker(launch.scalars))
-        for start, launch in zip(starters, launches, strict=True)
+    allocators = [_allocator(call.outputs[y], call, given) for y in new_outputs]
+    allocators += [(partial(_empty, (size,), (1,), dtype, device), 0) for size, dtype in plan.scratch]
+    indices = [*range(count), *outputs, *range(len(held), len(held) + len(plan.scratch))]  # of the plan's tensors
+    launches = [
+        (start, picker([indices[port.tensor] for port in launch.space.ports]), picker(launch.scalars))
+        for start, launch in zip(starters, plan.launches, strict=True)
     ]
-    host_tensors = any(
-        own is None and isinstance(operand, Tensor) for own, operand in zip(memory, operands, strict=False)
-    )
-    first_output = len(operands)
-
-    def write_zeros(tensors: tuple[Any, ...]) -> None:
-        for output in tensors[first_output:]:
-            if output.numel():  # a sum over nothing
-                output.zero_()
-
-    def write(tensors: tuple[Any, ...]) -> None:
-        if host_tensors:
-            tensors = tuple(t.item() if isinstance(t, Tensor) and t.device != device else t for t in tensors)
-        for size, dtype in scratch:
-            tensors += (torch.empty(size, dtype=dtype, device=device),)
-        for start, pointers, scalars in steps:
-            start(pointers(tensors), scalars(tensors))
-
-    if len(launches) == 1 and not (host_tensors or scratch):  # the usual case, worth its own few lines
-        ((start, pointers, scalars),) = steps
-        return lambda tensors: start(pointers(tensors), scalars(tensors))
-    return write if launches else write_zeros
+    return partial(_run, tuple(allocators), tuple(launches), picker(outputs))
 
 
-def picker(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+def _run(allocators: Sequence[Allocator], launches: Sequence[Any], outputs: Picker, tensors: tuple[Any, ...]) -> Any:
+    for allocate, like in allocators:
+        tensors += (allocate(tensors[like] if tensors else None),)
+    for start, pointers, scalars in launches:
+        start(pointers(tensors), scalars(tensors))
+    return outputs(tensors)
+
+
+def _allocator(spec: Spec, call: Call, given: Sequence[Memory | None]) -> Allocator:
+    if 0 in call.shape or not spec.is_covered(call.shape):
+        return partial(_zeros, *spec[:3], call.device), 0
+    for index, (own, memory) in enumerate(zip(call.inputs, given, strict=False)):
+        if memory and (own.shape, memory.strides, own.dtype) == spec[:3]:
+            return torch.empty_like, index  # the cheaper of the two
+    return partial(_empty, *spec[:3], call.device), 0
+
+
+def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, _: Any) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _zeros(*arguments: Any) -> Tensor:
+    return _empty(*arguments).zero_()

@@ -6,15 +6,17 @@ import graphlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..autograd.unread import with_unread
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
-from ..runtime.schedule import Schedule, Stage, Write, as_returned, as_written, take_views
-from ..tensors.graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole
+from ..runtime.schedule import Schedule, ScheduledWrite, take_views
+from ..runtime.stages import KernelStage, Stage, TorchStage
+from ..runtime.writes import CopyIn
+from ..tensors.graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, as_returned, as_written
 from .copies import with_copies
 from .grouping import grouped
 from .histories import Histories
@@ -27,7 +29,7 @@ _READS_A_RESULT = "passes a gradient through a tensor that is returned or writte
 
 
 class _Task(NamedTuple):
-    """A stage before it has a place in the order."""
+    """A stage before its values have pool indices."""
 
     work: Call | Callable[..., Tensor]
     operands: tuple[Source, ...]
@@ -67,20 +69,55 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
             origin = graph.described[computed[alike[0].result or 0].current.index].origin
             why = _READS_A_RESULT if graph.depth(alike[0].step) else _OTHER_SHAPE if alike[0] != first else None
             lowering.add_call(alike, why and f"{origin} {why}", reduced)
-        used, numbers, stages, places = lowering.ordered(list(map(lowering.splits.source, wholes)))
+        sources = list(map(lowering.splits.source, wholes))
+        tasks = lowering.ordered(sources)
         # Only now is it known whether PyTorch makes a `cat`, for which its parts are stored too.
         stored = (y.step for y in (*wholes, *lowering.joined_parts))
         if not lowering.joined_parts or rounding == (rounding := rounding_for(graph, stored)):
             break
-    writes = tuple(
-        Write(root.place, tuple(view.take for view in views), source, is_tracked, versions)
-        for (root, (views, _, is_tracked, versions)), source in zip(written, places[len(results) :], strict=True)
-    )
-    returned, computes = places[: len(results)], any(not x.root.is_input for x in results)
+    return _scheduled(graph, tasks, sources, results, uses)
+
+
+def _scheduled(
+    graph: TensorGraph, tasks: Sequence[_Task], sources: Sequence[Source], results: Sequence[Traced], uses: Uses
+) -> Schedule:
+    """Give each value a pool index. `sources` has the results, and then the values of the writes."""
+    read = dict.fromkeys([*(x for task in tasks for x in task.operands), *sources, *graph.tensors])
+    count = max((x for x in read if isinstance(x, int)), default=-1) + 1
+    fixed = [x for x in read if isinstance(x, Fixed)]
+    pool: dict[Source, int] = {x: index for index, x in enumerate([*range(count), *fixed])}  # type: ignore[misc]
+    values: dict[int, dict[Source, ScheduledWrite]] = {}  # by the written input
+    for (root, (views, _, is_tracked, versions)), source in zip(graph.writes, sources[len(results) :], strict=True):
+        write = ScheduledWrite(root.place, tuple(view.take for view in views), is_tracked, versions)
+        values.setdefault(root.place, {})[source] = write
+    writes = tuple(write for own in values.values() for write in own.values())
+    # An input is written last, unless a later call reads its new values from memory.
+    early = {task.operands[0] for task in tasks if task.work is as_written}
+    late = (_Task(as_written, (index, *own), (None,)) for index, own in values.items() if index not in early)  # type: ignore[arg-type]
+    stages: list[Stage] = []
+    exposed, size = set(uses.exposed), len(pool)
+    for work, given, made, reason in (*tasks, *late):
+        operands, outputs = tuple(pool[x] for x in given), range(size, size := size + len(made))
+        pool.update(zip(made, outputs, strict=True))
+        if isinstance(work, Call):
+            stages.append(KernelStage(operands, outputs, work.prepared(), reason=reason))
+        elif work is as_written:
+            stages.append(CopyIn(operands, outputs, tuple(values[operands[0]].values())))
+        else:  # the zeros of `with_unread` would be plain tensors among shards
+            stages.append(TorchStage(operands, outputs, work, takes_shards=work is not with_unread, reason=reason))
+            exposed.update(outputs if work is as_returned else ())
     schedule = Schedule(
-        tuple(graph.tensors), used, numbers, stages, returned, writes, computes, tuple(graph.behind_aliases)
+        count,
+        tuple(graph.tensors),
+        tuple(x.number for x in fixed),
+        tuple(stages),
+        size,
+        tuple(pool[x] for x in sources[: len(results)]),
+        writes,
+        may_record=any(not x.root.is_input for x in results) or any(write.is_tracked for write in writes),
+        needs_pytorch=bool(graph.behind_aliases - uses.constant),
     )
-    return with_copies(schedule, uses.exposed, uses.constant)
+    return with_copies(schedule, exposed, uses.constant)
 
 
 class _Lowering:
@@ -141,8 +178,8 @@ class _Lowering:
         computed = (index for index in steps if self.graph.steps[index].op != "input")
         return max(computed, default=-1) < min(y.step for y in outputs)
 
-    def ordered(self, results: Sequence[Source]) -> tuple[Any, Any, tuple[Stage, ...], tuple[int, ...]]:
-        """Add the tasks that are missing. Returns the inputs, the numbers, the stages and the results' places."""
+    def ordered(self, results: Sequence[Source]) -> list[_Task]:
+        """The tasks that these need, each after those that it reads. It adds the ones that are missing."""
         needs: dict[Source, tuple[Source, ...]] = {}
         pending = list(results)
         while pending:
@@ -152,23 +189,15 @@ class _Lowering:
                 needs[source] = self.tasks[source].operands if isinstance(source, Whole) else ()
                 pending += needs[source]
         readers = Counter(source for operands in needs.values() for source in operands)
-        inputs = sorted(source for source in needs if isinstance(source, int))
-        fixed = [source for source in needs if isinstance(source, Fixed)]
-        given: list[Source] = [*inputs, *fixed]
-        places = {source: place for place, source in enumerate(given)}
-        stages, count = [], len(places)
+        tasks: dict[Source, _Task] = {}  # by the first output of each
         order = graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order()
         for source in sorted(order, key=lambda source: not self._is_view_of_input(source)):  # before any is written
-            if source not in places:
-                task = self.tasks[source]
+            if isinstance(source, Whole) and (task := self.tasks[source]).outputs[0] not in tasks:
                 # A stored step can be a result itself, unless a call would save it for its backward.
                 if _only_copies(task) and readers[task.operands[0]] == 1 and not self._would_expose(task):
                     task = task._replace(work=lambda x: x, reason=None)
-                stages.append(Stage(task.work, tuple(places[operand] for operand in task.operands), task.reason))
-                places |= {output: place for place, output in enumerate(task.outputs, count)}
-                count += len(task.work.outputs) if isinstance(task.work, Call) else 1
-        wanted = tuple(places[source] for source in results)
-        return tuple(inputs), tuple(x.number for x in fixed), tuple(stages), wanted
+                tasks[task.outputs[0]] = task
+        return list(tasks.values())
 
     def _is_view_of_input(self, source: Source) -> bool:
         if not isinstance(source, Whole):

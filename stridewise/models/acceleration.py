@@ -54,7 +54,9 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
 
 _REPLACEMENTS = _replacements()
 _ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
-_EXECUTING_LAYERS = tuple(f"stridewise.{layer}" for layer in ("autograd.", "kernels.", "planning.", "lowering."))
+_EXECUTING_LAYERS = tuple(
+    f"stridewise.{layer}" for layer in ("autograd.", "kernels.", "planning.", "lowering.", "sizes.")
+)
 
 
 @contextmanager

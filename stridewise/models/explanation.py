@@ -1,7 +1,6 @@
 """Show what a call will do, by running it on fake tensors and planning its kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ..formula.call import Call
 from ..kernels.runner import memory_of
 from ..planning.plan import H100_MULTIPROCESSORS, Plan, plan
 from ..planning.work import Memory
-from ..runtime.observer import Observation, observer, observers_mode
+from ..runtime.dry_run import DryRun, dry_running
 from ..runtime.operands import tensors_in
 from .comparison import Attention, step_bytes
 from .description import Explanation, PlannedCall
@@ -45,49 +44,35 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 
 def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[PlannedCall]:
-    calls: list[PlannedCall] = []
     everything = not any(x.requires_grad for x in tensors_in((args, kwargs)))
-
-    def observe(seen: Observation) -> None:
-        name, operands, call, reason, in_place, in_a_graph, is_running = seen
-        if call is None:
+    dry_run, _ = _dry_run(function, args, kwargs)
+    planned = []
+    for name, operands, calls, reason, in_a_graph in dry_run.notes:
+        if calls is None:
             shape = next((tuple(x.shape) for x in tensors_in(operands)), ())
-            calls.append(PlannedCall(name, "eager", reason or "", shape, in_a_graph=in_a_graph))
-        elif not is_running:
-            assumed = everything and not in_a_graph
-            wanted = tuple(
-                isinstance(x, Tensor) and x.is_floating_point() and (assumed or x.requires_grad) for x in operands
-            )
-            chosen, plans = resolve(requested_backend(), call.device), _plans(call, in_place, operands, wanted)
-            calls.append(PlannedCall(name, *chosen, call.outputs[0].shape, *plans, reason, in_a_graph))
-
-    with _faked(observe, args, kwargs) as (args, kwargs):
-        function(*args, **kwargs)
-    return calls
+            planned.append(PlannedCall(name, "eager", reason or "", shape, in_a_graph=in_a_graph))
+            continue
+        (call, launched), assumed = calls, everything and not in_a_graph
+        inputs = operands[: len(call.inputs)]
+        wanted = tuple(isinstance(x, Tensor) and x.is_floating_point() and (assumed or x.requires_grad) for x in inputs)
+        plans = _plan(launched, _memory(launched, operands)), _backward_plan(call, _memory(call, inputs), wanted)
+        chosen = resolve(requested_backend(), call.device)
+        planned.append(PlannedCall(name, *chosen, call.outputs[0].shape, *plans, reason, in_a_graph))
+    return planned
 
 
 def _all_bytes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-    kernels: list[int] = []
-
-    def observe(seen: Observation) -> None:
-        if seen.call and seen.is_running:
-            kernels.append(_plans(seen.call, None, seen.operands, (False,) * len(seen.operands))[0].bytes)
-
-    with _faked(observe, args, kwargs) as (args, kwargs):
-        return step_bytes(lambda: function(*args, **kwargs)) + sum(kernels)
+    dry_run, pytorchs = _dry_run(lambda *args, **kwargs: step_bytes(lambda: function(*args, **kwargs)), args, kwargs)
+    stored = ((call.stored if call.originals else call, operands) for call, operands in dry_run.launches)
+    return int(pytorchs) + sum(_plan(call, _memory(call, operands)).bytes for call, operands in stored)
 
 
-@contextmanager
-def _faked(observe: Callable[[Observation], None], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+def _dry_run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[DryRun, Any]:
     mode = internals.FakeTensorMode(allow_non_fake_inputs=True)
-    arguments = internals.tree_map_only(Tensor, mode.from_tensor, (tuple(args), kwargs))
-    token, mode_token = observer.set(observe), observers_mode.set(_FakeCaptured(mode))
-    try:
-        with mode, observers_mode.get():
-            yield arguments
-    finally:
-        observer.reset(token)
-        observers_mode.reset(mode_token)
+    args, kwargs = internals.tree_map_only(Tensor, mode.from_tensor, (tuple(args), kwargs))
+    dry_run = DryRun(_FakeCaptured(mode))
+    with dry_running(dry_run), mode, dry_run.faking:
+        return dry_run, function(*args, **kwargs)
 
 
 class _FakeCaptured(TorchFunctionMode):
@@ -109,18 +94,23 @@ class _FakeCaptured(TorchFunctionMode):
 internals.never_compile_alone(_FakeCaptured.__torch_function__)
 
 
-def _plans(call: Call, in_place: Call | None, operands: Sequence[Any], wanted: tuple[bool, ...]) -> tuple[Plan, Plan]:
+def _memory(call: Call, operands: Sequence[Any]) -> list[Memory | None]:
+    """Of the call's inputs and outputs. The operands may end with a tensor that it overwrites."""
+    offsets = [int(x.storage_offset()) * x.element_size() if isinstance(x, Tensor) else 0 for x in operands]
+    given = [memory_of(x, call.device, offset) for x, offset in zip(operands, offsets, strict=True)]
+    return [*given, *(Memory(spec.strides) for spec in call.outputs[len(given) - len(call.inputs) :])]
+
+
+def _plan(call: Call, memory: Sequence[Memory | None]) -> Plan:
     on_gpu = call.device.type == "cuda" and torch.cuda.is_available()
     processors = torch.cuda.get_device_properties(call.device).multi_processor_count if on_gpu else H100_MULTIPROCESSORS
-    offsets = [int(x.storage_offset()) * x.element_size() if isinstance(x, Tensor) else 0 for x in operands]
-    inputs = [memory_of(x, call.device, offset) for x, offset in zip(operands, offsets, strict=True)]
-    outputs = [Memory(spec.strides) for spec in call.outputs]
-    stored = inputs[:1] if in_place else [Memory(spec.strides) for spec in call.stored.outputs]
-    forward = plan(in_place or call.stored, [*inputs, *stored], processors)
+    return plan(call, memory, processors)
+
+
+def _backward_plan(call: Call, memory: Sequence[Memory | None], wanted: tuple[bool, ...]) -> Plan:
     shown = len(call.outputs) - call.hidden
     seeded = tuple(spec.dtype.is_floating_point and index < shown for index, spec in enumerate(call.outputs))
-    pool, (backward, places, _) = [*inputs, *outputs, *outputs], gradients(call, wanted, seeded)
+    pool, (backward, indices, _) = [*memory, *memory[len(call.inputs) :]], gradients(call, wanted, seeded)
     if backward is None:
-        return forward, Plan()
-    results = [Memory(spec.strides) for spec in backward.outputs]
-    return forward, plan(backward, [*(pool[place] for place in places), *results], processors)
+        return Plan()
+    return _plan(backward, [*(pool[index] for index in indices), *(Memory(spec.strides) for spec in backward.outputs)])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..fusion.builtin import Builtin
-from ..fusion.destination import run_in_place, run_into
+from ..fusion.in_place import run_in_place, run_into
 from ..runtime.checks import check_tensors
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

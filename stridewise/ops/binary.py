@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..fusion.builtin import Builtin, as_tensors, run
-from ..fusion.destination import run_in_place, run_into
+from ..fusion.in_place import run_in_place, run_into
 from ..runtime.checks import integer
 from ..runtime.operands import Scalar
 from .exact_division import DIVIDE, divide

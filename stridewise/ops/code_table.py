@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import torch_internals as internals
 from ..cache import Section
 from ..fusion.stand_ins import StandIn
-from ..runtime.observer import observer
+from ..runtime.dry_run import is_traced_by_others
 from ..runtime.operands import unsupported
 
 Named = tuple[tuple[int, str], ...]  # the slices that have an activation, in order
@@ -20,7 +20,7 @@ def can_read_table(input: Tensor) -> bool:
     """Whether an ordinary tensor may meet this one. A tracer's graph is better without."""
     if torch.compiler.is_compiling() or unsupported((input,)):
         return False
-    if internals.is_intercepted() and internals.is_traced() and not observer.get():
+    if internals.is_intercepted() and is_traced_by_others():
         return False
     return not any(map(internals.is_wrapper_subclass, input.recording.inputs if type(input) is StandIn else [input]))
 
@@ -33,7 +33,7 @@ def code_table(named: Named, count: int, dim: int, device: torch.device) -> Tens
         with internals.without_torch_functions():
             return _build(named, count, dim, device)  # a fake mode, a transform or a CUDA graph must own its table
     key = (named, count, dim, device, torch.cuda.current_stream(device) if on_gpu else None)
-    if (table := _tables.get(key)) is None:
+    if (table := _tables.find(key)) is None:
         with torch.inference_mode(False), internals.unobserved():
             table = _tables.put(key, _build(named, count, dim, device))
     return table

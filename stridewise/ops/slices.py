@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..fusion.builtin import Builtin, builtin, run
-from ..fusion.destination import run_in_place
+from ..fusion.in_place import run_in_place
 from ..planning.space import VECTOR_BYTES
 from ..runtime.checks import check_tensors, dim_from_end, integer
 from .activations import ACTIVATIONS, activation_name, as_floating

@@ -39,7 +39,7 @@ def check_broadcasts_to(what: str, shape: Sequence[int], whole: Sequence[int]) -
         raise RuntimeError(f"the {what} of shape {tuple(shape)} does not broadcast to {tuple(whole)}")
 
 
-def check_writable(name: str, target: Tensor, is_recorded: bool) -> None:
+def check_writable(target: Tensor, is_recorded: bool) -> None:
     """Raise what autograd would raise only after the write."""
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
@@ -47,7 +47,7 @@ def check_writable(name: str, target: Tensor, is_recorded: bool) -> None:
         return
     if internals.is_protected_view(target):
         raise RuntimeError(
-            f"{name}(): this view cannot be modified inplace, since it was created in no_grad mode, by a function "
+            "this view cannot be modified inplace, since it was created in no_grad mode, by a function "
             "that returns multiple views (such as chunk or unbind), or inside a custom Function"
         )
     base = internals.view_base(target)

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .. import torch_internals as internals
-from ..backends import requested_backend
 from ..formula.dtypes import SUPPORTED
 
 Scalar = bool | int | float | complex | np.generic
@@ -74,11 +73,6 @@ def has_symbolic_sizes(operands: Sequence[Any]) -> bool:
         return False
     sizes = (size for x in operands for size in (x.shape if isinstance(x, Tensor) else (x,)))
     return torch.jit.is_tracing() or any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
-
-
-def check_fallback_allowed(name: str, operands: Sequence[Any]) -> None:
-    if requested_backend() == "triton" and not internals.is_traced() and (reason := unsupported(operands)):
-        raise NotImplementedError(f"{name}() on the triton backend: {reason}")
 
 
 def autocasts(*operands: Any) -> bool:

@@ -25,20 +25,15 @@ def check_no_internal_overlap(target: Tensor) -> None:
         )
 
 
-def is_same_memory(a: Tensor, b: Tensor) -> bool:
-    """Whether each element of one lies exactly on the same element of the other."""
-    same = a.data_ptr() == b.data_ptr() and a.shape == b.shape and a.element_size() == b.element_size()
-    return same and all(size == 1 or s == t for size, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
-
-
 def needs_copy(source: Tensor, target: Tensor) -> bool:
-    """Whether writing `target` would change elements of `source` before they are read.
+    """Whether another tensor shares memory with one that is written.
 
-    Raises where PyTorch does, which is when both are dense. PyTorch lets the other overlaps race.
+    Raises where PyTorch does, which is when both are dense but not the same. PyTorch lets the other overlaps race.
     """
-    if is_same_memory(source, target) or not _share_memory(source, target):
+    if source is target or not (source.numel() and target.numel() and _share_memory(source, target)):
         return False
-    if is_dense(source.shape, source.stride()) and is_dense(target.shape, target.stride()):
+    is_same = source.data_ptr() == target.data_ptr() and _layout(source) == _layout(target)
+    if not is_same and is_dense(source.shape, source.stride()) and is_dense(target.shape, target.stride()):
         raise RuntimeError(
             "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
             f"memory location (shapes {tuple(source.shape)} and {tuple(target.shape)} at storage offsets "
@@ -58,6 +53,10 @@ def any_share_memory(tensors: Sequence[Any], spans: Mapping[int, int], written: 
                 return True
         reaching.append((start + spans[place], place))
     return False
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.element_size(), [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
 def _share_memory(*tensors: Tensor) -> bool:

@@ -62,7 +62,7 @@ def run_on_shards(backend: str, call: Call, operands: Sequence[Any]) -> list[Ten
     if left_to_torch(shards):
         raise NotLocal
     key = (call, *axes, *(x.shape for x in shards if isinstance(x, Tensor)))
-    local_call = _local_calls.get(key) or _local_calls.put(key, _local_call(call, axes, shards))
+    local_call = _local_calls.find(key) or _local_calls.put(key, _local_call(call, axes, shards))
     return [
         DTensor.from_local(y, mesh, placed, shape=spec.shape, stride=spec.strides)  # type: ignore[arg-type]
         for y, spec, placed in zip(apply(local_call, shards, backend), call.outputs, results, strict=True)

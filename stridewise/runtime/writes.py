@@ -1,149 +1,163 @@
-"""Run a schedule that writes to its inputs. Every check comes before the first write."""
+"""Writes to a schedule's inputs: the checks, which all come first, and the stages that make them."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from ..autograd.binding import Backend, Runner, bind_call
 from ..autograd.derivatives import saving
-from ..autograd.execution import bind_into
-from ..autograd.function import apply
+from ..autograd.function import write_differentiably
 from ..backends import resolve
-from ..formula.call import Call, Spec
+from ..formula.call import Call
 from ..formula.graph import Graph
 from .checks import check_writable
 from .overlap import any_share_memory, check_no_internal_overlap, span
-from .schedule import Outputs, Schedule, Write, as_written, take_views
+from .schedule import Schedule, ScheduledWrite, take_views
+from .stages import Bound, KernelStage, Outputs, Stage
 
 
-def bind_writes(
-    schedule: Schedule, inputs: Sequence[Any], backend: str, in_torch: Callable[[Sequence[Any]], Outputs]
-) -> Callable[[Sequence[Any]], Outputs]:
-    """For ordinary tensors with the signature of these. `in_torch` serves those that no schedule can."""
-    writes, written = schedule.writes, {write.place for write in schedule.writes}
-    spans = {place: span(inputs[place]) for place in schedule.tensors}
-    targets = [_target(write, inputs) for write in writes]
-    for target in targets:
-        check_no_internal_overlap(target)
-    may_need_grad = schedule.computes_results or any(write.is_tracked for write in writes)
-    direct = _direct_stages(schedule, targets, backend)
-
-    def run(inputs: Sequence[Any]) -> Outputs:
-        needs_grad = may_need_grad and torch.is_grad_enabled() and any(inputs[place].requires_grad for place in spans)
-        targets = [_target(write, inputs) for write in writes]
-        for write, target in zip(writes, targets, strict=True):
-            check_writable("fuse", target, needs_grad and write.is_tracked and target.requires_grad)
-        if any_share_memory(inputs, spans, written) or (
-            schedule.behind_aliases and schedule.gives_an_alias_a_history(inputs)
-        ):
-            return in_torch(inputs)
-        pool, waiting = schedule.pool(inputs), written
-        changing = {inputs[place].untyped_storage() for place in written} if needs_grad else set()
-        old: dict[int, Tensor] = {}  # copies from before an early write, by their places in the pool
-        for index, (work, places, _) in enumerate(schedule.stages):
-            operands = [old[place] if place in old else pool[place] for place in places]
-            if not needs_grad and index in direct:
-                pool += direct[index](operands, targets)
-            elif isinstance(work, Call):
-                with torch.set_grad_enabled(needs_grad):
-                    pool += apply(work, _with_copies(work, operands, changing) if needs_grad else operands, backend)
-            elif work is as_written:
-                waiting = waiting - {schedule.used[places[0]]}
-                pool.append(_write_early(schedule, index, inputs, pool, old))
-            else:
-                pool.append(work(*operands))
-        for write, target in zip(writes, targets, strict=True):
-            if write.place in waiting:  # a view that was taken before an earlier write would lack that one's history
-                _finish(write, _target(write, inputs) if needs_grad else target, pool[write.source])
-        return [pool[place] for place in schedule.results]
-
-    return run
+@dataclass(frozen=True, eq=False)
+class WritingStage(Stage):
+    writes: tuple[ScheduledWrite, ...]
 
 
-def _target(write: Write, inputs: Sequence[Any]) -> Tensor:
-    return take_views(write.views, inputs[write.place])
+@dataclass(frozen=True, eq=False)
+class CopyIn(WritingStage):
+    """Its operands are an input and the values for each write to that. It gives the input."""
+
+    def apply(self, operands: Sequence[Any], backend: Backend) -> Outputs:
+        for write, value in zip(self.writes, operands[1:], strict=True):
+            target = take_views(write.views, operands[0])  # only now, so that it has the earlier writes' history
+            with torch.set_grad_enabled(write.is_tracked and torch.is_grad_enabled()):
+                (target if write.versions else target.data).copy_(value)
+            _count_writes(target, write.versions - 1)
+        return operands[:1]
 
 
-def _write_early(
-    schedule: Schedule, index: int, inputs: Sequence[Any], pool: list[Any], old: dict[int, Tensor]
-) -> Tensor:
-    """Make the writes to the input of a stage that is `as_written`. Later stages get copies of its old values."""
-    place = schedule.used[schedule.stages[index].operands[0]]
-    written: Tensor = inputs[place]
-    read = {source for stage in schedule.stages[index + 1 :] for source in stage.operands} - old.keys()
-    for source, x in enumerate(pool):
-        if source in read and isinstance(x, Tensor) and x.untyped_storage() is written.untyped_storage():
-            old[source] = x.clone()
-    for write in schedule.writes:
-        if write.place == place:
-            _finish(write, _target(write, inputs), pool[write.source])
-    return written
+@dataclass(frozen=True, eq=False)
+class StoreIn(WritingStage):
+    """A kernel that stores some outputs straight into inputs. Its operands are the call's, then one for each write."""
+
+    call: Call
+    given_outputs: tuple[int, ...]  # for each write
+    recorded: Call | None = None  # if the first operand is its only output, and may need a gradient
+
+    def apply(self, operands: Sequence[Any], backend: Backend) -> Outputs:
+        return self.bind(operands, str(backend))(tuple(operands))
+
+    def bind(self, operands: Sequence[Any], backend: str) -> Bound:
+        count, has_views = len(self.call.inputs), any(write.views for write in self.writes)
+
+        def with_targets(operands: Sequence[Any]) -> tuple[Any, ...]:
+            return *operands[:count], *map(take_views, (write.views for write in self.writes), operands[count:])
+
+        run = bind_call(self.call, with_targets(operands), backend, self.given_outputs)
+
+        def store(operands: tuple[Any, ...]) -> Outputs:
+            outputs = run(with_targets(operands) if has_views else operands)
+            for write, output in zip(self.writes, self.given_outputs, strict=True):
+                _count_writes(outputs[output], write.versions)
+            return outputs
+
+        wanted = tuple(isinstance(x, Tensor) and x.requires_grad for x in operands[:count])
+        if not (self.recorded and torch.is_grad_enabled() and any(wanted)):
+            return store
+        runner, saved = Runner(self.recorded, backend, run), saving(self.recorded, wanted).saved
+
+        def store_and_record(operands: tuple[Any, ...]) -> Outputs:
+            given = operands[:count]
+            originals = [x.clone() if x is given[0] and nth in saved else x for nth, x in enumerate(given)]
+            if any(isinstance(x, Tensor) and x.is_inference() for nth, x in enumerate(originals) if nth in saved):
+                raise RuntimeError("Inference tensors cannot be saved for backward: clone the tensor first")
+            write_differentiably(runner, given, originals)
+            return given[:1]
+
+        return store_and_record
+
+    @property
+    def calls(self) -> tuple[Call, Call]:
+        return self.recorded or self.call, self.call
 
 
-def _with_copies(call: Call, operands: list[Any], changing: Container[torch.UntypedStorage]) -> list[Any]:
-    """Of the tensors that its backward will read, and that are about to change."""
-    wanted = tuple(isinstance(x, Tensor) and x.requires_grad for x in operands)
-    saved = saving(call, wanted).saved if any(wanted) else ()
-    return [
-        x.clone() if place in saved and isinstance(x, Tensor) and x.untyped_storage() in changing else x
-        for place, x in enumerate(operands)
-    ]
+def _count_writes(target: Tensor, count: int) -> None:
+    if count > 0 and not target.is_inference():
+        increment_version([target] * count)
 
 
-def _finish(write: Write, target: Tensor, value: Tensor) -> None:
-    """Copy the value, unless a kernel has put it there, and count the function's writes as PyTorch would."""
-    counted = 0
-    if value is not target:
-        with torch.set_grad_enabled(write.is_tracked and torch.is_grad_enabled()):
-            (target if write.versions else target.data).copy_(value)
-        counted = 1
-    if write.versions > counted and not target.is_inference():
-        torch.autograd.graph.increment_version([target] * (write.versions - counted))
+class Writer:
+    """A schedule that writes, for inputs of one signature."""
+
+    def __init__(self, schedule: Schedule, inputs: Sequence[Any], backend: str) -> None:
+        self._writes, self._may_record = schedule.writes, schedule.may_record
+        self._written = {write.input_index for write in schedule.writes}
+        self._spans = {index: span(inputs[index]) for index in schedule.tensors}
+        self._is_recorded = self._records(inputs)
+        targets = [take_views(write.views, inputs[write.input_index]) for write in schedule.writes]
+        for target in targets:
+            check_no_internal_overlap(target)
+        self.schedule = schedule if self._is_recorded else _storing_directly(schedule, targets, backend)
+
+    def _records(self, inputs: Sequence[Any]) -> bool:
+        return self._may_record and torch.is_grad_enabled() and any(inputs[x].requires_grad for x in self._spans)
+
+    def check(self, inputs: Sequence[Any]) -> bool:
+        """Raise what PyTorch would. Returns whether the schedule holds, which it does not for shared memory."""
+        for write in self._writes:
+            target = take_views(write.views, inputs[write.input_index])
+            check_writable(target, self._is_recorded and write.is_tracked and target.requires_grad)
+        return self._is_recorded == self._records(inputs) and not (
+            any_share_memory(inputs, self._spans, self._written) or (self._is_recorded and self._spoils_another(inputs))
+        )
+
+    def _spoils_another(self, inputs: Sequence[Any]) -> bool:
+        """Views of one tensor share a version counter, so a backward could not read the one that is not written."""
+        changing = {inputs[index].untyped_storage() for index in self._written}
+        return any(inputs[index].untyped_storage() in changing for index in self._spans.keys() - self._written)
 
 
-def _direct_stages(
-    schedule: Schedule, targets: Sequence[Tensor], backend: str
-) -> dict[int, Callable[[Sequence[Any], Sequence[Tensor]], Outputs]]:
-    """The stages whose kernels can store straight into the targets, each as a function of its operands and those."""
-    readers = Counter(place for stage in schedule.stages for place in set(stage.operands))
-    places = {place: nth for nth, place in enumerate(schedule.used)}  # in the pool
-    apart = _apart(schedule.writes, targets)
-    first, direct = len(schedule.used) + len(schedule.numbers), {}
-    for index, (call, operands, _) in enumerate(schedule.stages):
-        count = len(call.outputs) if isinstance(call, Call) else 1
-        if isinstance(call, Call) and resolve(backend, call.device)[0] == "triton":
-            aims, overwritten = {}, []
-            for output in (output for output in range(count) if first + output in apart):
-                write = schedule.writes[nth := apart[first + output]]
-                place = places.get(write.place, -1)
-                reads = [own for own, operand in zip(call.inputs, operands, strict=True) if operand == place]
-                if readers[place] == bool(reads) and (not reads or _is_safe(call, output, write, reads)):
-                    aims[output] = nth
-                    overwritten += [output] if reads else []
-            if aims:
-                direct[index] = _aimed(_loading_first(call, overwritten), aims, backend)
-        first += count
-    return direct
-
-
-def _apart(writes: Sequence[Write], targets: Sequence[Tensor]) -> Mapping[int, int]:
-    """The numbers of the writes that no other may cover, by their sources."""
+def _storing_directly(schedule: Schedule, targets: Sequence[Tensor], backend: str) -> Schedule:
+    """With each write that a kernel can make itself moved from its `CopyIn` to that kernel's stage."""
     parts: dict[int, list[Tensor]] = {}
-    for write, target in zip(writes, targets, strict=True):
-        parts.setdefault(write.place, []).append(target)
-    overlapping = {
-        place for place, own in parts.items() if any_share_memory(own, dict(enumerate(map(span, own))), range(len(own)))
+    for write, target in zip(schedule.writes, targets, strict=True):
+        parts.setdefault(write.input_index, []).append(target)
+    unmade = {  # by the pool index of the value. No write may cover another
+        value: write
+        for stage in schedule.stages
+        if isinstance(stage, CopyIn)
+        if not any_share_memory(own := parts[stage.operands[0]], dict(enumerate(map(span, own))), range(len(own)))
+        for value, write in zip(stage.operands[1:], stage.writes, strict=True)
     }
-    return {write.source: nth for nth, write in enumerate(writes) if write.place not in overlapping}
+    readers = Counter(x for stage in schedule.stages if not isinstance(stage, CopyIn) for x in set(stage.operands))
+    made: set[int] = set()
+    stages = list(schedule.stages)
+    for nth, stage in enumerate(stages):
+        if isinstance(stage, KernelStage) and resolve(backend, stage.call.device)[0] == "triton":
+            own_writes = {y: unmade[value] for y, value in enumerate(stage.outputs) if value in unmade}
+            if writes := {y: x for y, x in own_writes.items() if _can_store(stage, y, x, readers[x.input_index])}:
+                made.update(stage.outputs[y] for y in writes)
+                call = _loading_first(stage.call, [y for y, x in writes.items() if x.input_index in stage.operands])
+                operands = (*stage.operands, *(write.input_index for write in writes.values()))
+                stages[nth] = StoreIn(operands, stage.outputs, tuple(writes.values()), call, tuple(writes))
+        elif isinstance(stage, CopyIn):
+            left = {x: write for x, write in zip(stage.operands[1:], stage.writes, strict=True) if x not in made}
+            stages[nth] = CopyIn((stage.operands[0], *left), stage.outputs, tuple(left.values()))
+    return schedule._replace(stages=tuple(stages))
 
 
-def _is_safe(call: Call, output: int, write: Write, reads: Sequence[Spec]) -> bool:
-    """Whether only the thread block that writes an element reads it."""
+def _can_store(stage: KernelStage, output: int, write: ScheduledWrite, readers: int) -> bool:
+    """Whether no other stage reads the input, and only the thread block that writes an element reads that."""
+    call = stage.call
+    reads = [spec for spec, operand in zip(call.inputs, stage.operands, strict=True) if operand == write.input_index]
+    if not reads or readers > 1:
+        return not readers
     is_statistic = call.reduced and (output, 0) not in call.varying.outputs
-    return not (write.views or is_statistic or any(own.windows != call.outputs[output].windows for own in reads))
+    return not (write.views or is_statistic or any(spec.windows != call.outputs[output].windows for spec in reads))
 
 
 def _loading_first(call: Call, overwritten: Sequence[int]) -> Call:
@@ -160,21 +174,3 @@ def _loading_first(call: Call, overwritten: Sequence[int]) -> Call:
     first = results[overwritten[0]]
     first[0] = first[0].apply("after_loads")  # a kernel computes all of a tile's results before it stores any
     return dataclasses.replace(call, formula=graph.finish(results))
-
-
-def _aimed(call: Call, aims: dict[int, int], backend: str) -> Callable[[Sequence[Any], Sequence[Tensor]], Outputs]:
-    writer = None
-
-    def run(operands: Sequence[Any], targets: Sequence[Tensor]) -> Outputs:
-        nonlocal writer
-        outputs = [
-            targets[aims[y]]
-            if y in aims
-            else torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=call.device)
-            for y, x in enumerate(call.outputs)
-        ]
-        writer = writer or bind_into(call, operands, outputs, backend)
-        writer((*operands, *outputs))
-        return outputs
-
-    return run

@@ -30,7 +30,6 @@ from ..formula.graph import Graph, Number, Step, Value
 from ..formula.operations import TypedValue
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcast_strides, dense_strides
-from ..runtime.schedule import as_returned, as_written
 
 T = TypeVar("T")
 
@@ -89,6 +88,16 @@ class Computed(NamedTuple):
     operands: tuple[Whole, ...]
     meta: Meta
     why: str = ""  # for `explain`
+
+
+def as_returned(result: Tensor) -> Tensor:
+    """The function of a step after which calls read a result from memory."""
+    return result
+
+
+def as_written(input: Tensor, *values: Tensor) -> Tensor:
+    """Likewise for an input with these values in it. Lowering turns it into the write."""
+    return input
 
 
 class Reduced(NamedTuple):
@@ -268,7 +277,7 @@ class TensorGraph(Graph):
         self.autocast: dict[str, torch.dtype] = {}  # by each type of device on which autocast is on for it
         self.grad = True  # False inside a `no_grad` block
         self.written: list[Traced] = []  # the root of each write, in order
-        self.behind_aliases: set[int] = set()  # see `Schedule.behind_aliases`
+        self.behind_aliases: set[int] = set()  # the inputs behind values that are written to detached tensors
         self.visible: set[int] = set()  # the steps that are real tensors which the caller sees; see visible.py
         self._depths: list[int] = []
         self._varies: list[bool] = []

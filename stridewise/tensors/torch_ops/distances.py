@@ -34,7 +34,7 @@ def _loss(each: Callable[..., Value], reduction: str, input: Traced, target: Tra
 
 def _number(rows: Rows, number: Any, dtype: torch.dtype) -> Value:
     require(isinstance(number, (int, float)) and number > 0)
-    return rows.graph.number(float(number), dtype)
+    return rows.graph.number(number * 1.0, dtype)
 
 
 def mse_loss(input: Traced, target: Traced, *, reduction: str = "mean", weight: Any = None) -> Traced:

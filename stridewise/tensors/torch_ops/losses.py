@@ -44,7 +44,7 @@ def cross_entropy(
     x = input.value.to(compute_dtype(dtype))
     peak, _, total = reductions.exponentials(x, exp_for(dtype), rows.reduce)
     log_total = reductions.normalizer(total).apply("log")
-    kept, spread = (rows.graph.number(float(n), x.dtype) for n in (1 - label_smoothing, label_smoothing / rows.length))
+    kept, spread = (rows.graph.number(n * 1.0, x.dtype) for n in (1 - label_smoothing, label_smoothing / rows.length))
 
     def expected_loss(shares: Value) -> Value:
         shares = shares if weight is None else shares * _by_class(rows, weight, dtype)

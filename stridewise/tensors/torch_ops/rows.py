@@ -37,7 +37,7 @@ class Rows:
         return self._spread(self._reduced(op, value, self.shape))
 
     def mean(self, value: Value, correction: float = 0) -> Value:
-        return self.reduce("sum", value) / self.graph.number(float(self.length - correction), value.dtype)
+        return self.reduce("sum", value) / self.graph.number((self.length - correction) * 1.0, value.dtype)
 
     def index(self) -> Value:
         """Each element's position in its row."""

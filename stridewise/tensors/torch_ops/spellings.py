@@ -25,6 +25,7 @@ class Spelling(NamedTuple):
     passes_numbers: bool  # they are values; otherwise sizes or dimensions, which are part of the recording
     constants: tuple[int, ...] = ()  # the values that are not passed, since they have a cheaper form
     in_place: bool = False
+    is_view: bool = False
 
     def writes(self, keywords: Sequence[tuple[str, Any]]) -> bool:
         """Whether a call with these patterns of keywords writes to its first argument."""
@@ -81,7 +82,9 @@ def spelling_of(func: Any) -> Spelling | None:
         return KNOWN.setdefault(func, Spelling(partial(ours_or_torchs, *_LAYERS[name], func), False))
     if in_place or name in ("__bool__", "__int__", "__float__") or not (base in _OF_SHAPES or base in views.VIEWS):
         return None
-    return KNOWN.setdefault(func, Spelling(_OF_SHAPES.get(base) or partial(views.view, func), False))
+    return KNOWN.setdefault(
+        func, Spelling(_OF_SHAPES.get(base) or partial(views.view, func), False, is_view=base in views.VIEWS)
+    )
 
 
 def _of_values(

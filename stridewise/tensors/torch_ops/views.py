@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ... import torch_internals as internals
 from ...formula.call import resized
 from ...formula.shapes import Shape, dense_strides
 from ...runtime.checks import dim_from_end
+from ...sizes import opaque
 from ..errors import Unknown
 from ..graph import Meta, Strided, Traced, View
 from .elementwise import clone
@@ -24,6 +25,16 @@ VIEWS |= {"t", "T", "mT", "getitem", "narrow", "select", "diagonal"}
 VIEWS |= {"chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
 
 
+class _Probed(NamedTuple):
+    shape: Shape
+    strides: Shape
+    is_input: bool
+    is_copy: bool
+    taken: (
+        tuple[int, Shape] | None
+    )  # an offset and strides in the input's row-major order, unless it takes all in order
+
+
 def view(func: Callable[..., Any], input: Traced, *args: Any, **kwargs: Any) -> Traced | tuple[Traced, ...]:
     """Call one of `VIEWS`. Those that copy when they must, such as `reshape`, do so where PyTorch would."""
     if func.__name__ == "__getitem__" and not all(map(is_basic, args[0] if type(args[0]) is tuple else args)):
@@ -32,23 +43,15 @@ def view(func: Callable[..., Any], input: Traced, *args: Any, **kwargs: Any) -> 
         raise Unknown(f"`{func.__name__}` by a tensor or a dtype")
     shape, strides, dtype, device = input.meta
 
-    def traced(actual: Tensor, flat: Tensor, pick: int | None) -> Traced:
-        meta = Meta(tuple(actual.shape), actual.stride(), dtype, device)
-        if actual is as_laid_out:
-            return input
-        if actual.untyped_storage() is not as_laid_out.untyped_storage():
-            return Traced(input.graph, meta, input.value)
-        strided = None
-        if flat.untyped_storage() is row_major.untyped_storage():
-            strided = Strided.of(int(flat.storage_offset()), meta.shape, flat.stride(), math.prod(shape))
+    def traced(probed: _Probed, pick: int | None) -> Traced:
+        meta = Meta(probed.shape, probed.strides, dtype, device)
+        if probed.is_input or probed.is_copy:
+            return input if probed.is_input else Traced(input.graph, meta, input.value)
+        strided = probed.taken and Strided.of(probed.taken[0], meta.shape, probed.taken[1], math.prod(shape))
         return input.viewed(View(strided, functools.partial(_take, func, args, kwargs, pick)), meta)
 
-    as_laid_out, row_major = input.graph.once(_probes, shape, strides)
-    actual = func(as_laid_out, *args, **kwargs)
-    flat = actual if row_major is as_laid_out else func(row_major, *args, **kwargs)
-    if isinstance(actual, Tensor):
-        return traced(actual, flat, None)
-    return tuple(traced(*pair, pick) for pick, pair in enumerate(zip(actual, flat, strict=True)))
+    found = opaque(_probe, func, shape, strides, args, kwargs)
+    return traced(found, None) if isinstance(found, _Probed) else tuple(map(traced, found, range(len(found))))
 
 
 def _leaves(items: Sequence[Any]) -> list[Any]:
@@ -57,13 +60,24 @@ def _leaves(items: Sequence[Any]) -> list[Any]:
 
 def is_basic(index: Any) -> bool:
     bounds = (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)
-    return all(bound is None or bound is ... or type(bound) in (int, float) for bound in bounds)
+    return all(bound is None or bound is ... or bound.__class__ in (int, float) for bound in bounds)
 
 
-def _probes(shape: Shape, strides: Shape) -> tuple[Tensor, Tensor]:
-    """A tensor as it is laid out, which decides errors and copies, and a row-major one, which shows what is taken."""
-    as_laid_out = _without_data(shape, strides)
-    return as_laid_out, as_laid_out if strides == dense_strides(shape) else _without_data(shape, dense_strides(shape))
+def _probe(func: Any, shape: Shape, strides: Shape, args: Any, kwargs: Any) -> _Probed | tuple[_Probed, ...]:
+    """A tensor as it is laid out decides errors and copies, and a row-major one shows what is taken."""
+
+    def probed(actual: Tensor, flat: Tensor) -> _Probed:
+        taken = (int(flat.storage_offset()), flat.stride()) if flat.untyped_storage() is flat_storage else None
+        is_copy = actual.untyped_storage() is not storage
+        return _Probed(tuple(actual.shape), actual.stride(), actual is as_laid_out, is_copy, taken)
+
+    with internals.unobserved():
+        as_laid_out = _without_data(shape, strides)
+        row_major = as_laid_out if strides == (dense := dense_strides(shape)) else _without_data(shape, dense)
+        storage, flat_storage = as_laid_out.untyped_storage(), row_major.untyped_storage()
+        actual = func(as_laid_out, *args, **kwargs)
+        flat = actual if row_major is as_laid_out else func(row_major, *args, **kwargs)
+        return probed(actual, flat) if isinstance(actual, Tensor) else tuple(map(probed, actual, flat))
 
 
 def _without_data(shape: Shape, strides: Shape) -> Tensor:
@@ -104,7 +118,12 @@ def repeat_interleave(input: Traced, repeats: Any, dim: int | None = None, *, ou
 
 def shared_format(metas: Sequence[Meta]) -> torch.memory_format:
     if all(len(meta.shape) in (4, 5) and meta.strides[1] <= meta.strides[-1] for meta in metas):
-        formats = {internals.suggested_memory_format(_without_data(*meta[:2])) for meta in metas}
+        formats = {opaque(_suggested_format, *meta[:2]) for meta in metas}
         if len(formats) == 1:
             return formats.pop()
     return torch.contiguous_format
+
+
+def _suggested_format(shape: Shape, strides: Shape) -> torch.memory_format:
+    with internals.unobserved():
+        return internals.suggested_memory_format(_without_data(shape, strides))

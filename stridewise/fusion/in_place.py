@@ -1,0 +1,181 @@
+"""A built-in in place or with `out=`: its schedule, with one write. Every check comes before that."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals as internals
+from ..autograd.binding import bindable_signature, signature
+from ..backends import requested_backend
+from ..cache import Section
+from ..formula.call import Call, Spec, common_device
+from ..formula.dtypes import can_cast
+from ..formula.graph import subset
+from ..runtime import executor
+from ..runtime.checks import check_tensors, check_writable
+from ..runtime.operands import autocasts, has_symbolic_sizes, normalized
+from ..runtime.overlap import check_no_internal_overlap, needs_copy
+from ..runtime.schedule import Schedule, ScheduledWrite
+from ..runtime.stages import Bound, Outputs
+from ..runtime.writes import StoreIn
+from .builtin import Builtin, Recorded, is_being_recorded, recorded, run
+from .refusal import refuse
+from .stand_ins import StandIn
+
+
+class WriteRequest(NamedTuple):
+    builtin: Builtin
+    options: tuple[Any, ...]
+    in_place: bool
+    # Takes the target alone, and returns new values for some of its views. It is run where the rest would not change.
+    shortcut: Builtin | None = None
+
+
+_bound: Section[tuple[Recorded, Bound]] = Section(4)
+
+
+def run_in_place(
+    builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = (), shortcut: Builtin | None = None
+) -> Tensor:
+    check_tensors(f"{builtin.name}_", input=operands[0])
+    return _write(WriteRequest(builtin, options, True, shortcut), operands, operands[0])
+
+
+def run_into(out: Tensor | None, builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = ()) -> Tensor:
+    if out is None:
+        return run(builtin, operands, options)[0]
+    check_tensors(builtin.name, out=out)
+    return _write(WriteRequest(builtin, options, False), operands, out)
+
+
+def _write(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return _write_by_copy(request, operands, target)
+    found = None if internals.is_intercepted() else _bound.find(_key(request, operands, target, signature))
+    if found is None:
+        operands = normalized(name := request.builtin.name, operands)
+        if is_being_recorded((*operands, target)):
+            return _write_in_a_recording(request, operands, target)
+        if (key := _key(request, operands, target, bindable_signature))[-1] is None:
+            if not request.in_place or has_symbolic_sizes(operands) or not executor.takes(operands):
+                return _write_by_copy(request, operands, target)
+            unwritten, schedule = _schedule(request, operands, target)
+            executor.run(
+                f"{name}_",
+                schedule,
+                (*unwritten.inputs(operands), target),
+                lambda _: [_write_by_copy(request, operands, target)],
+            )
+            return target
+        found = _bound.find(key) or _bind(request, operands, target)
+    unwritten, bound = found
+    bound((*unwritten.inputs(operands), target))
+    return target
+
+
+def _key(request: WriteRequest, operands: tuple[Any, ...], target: Tensor, describe: Any) -> tuple[Any, ...]:
+    modes = torch.is_grad_enabled(), internals.is_any_autocast_enabled() and autocasts(*operands)
+    is_target = tuple([x is target for x in operands])
+    return request, requested_backend(), torch.get_default_dtype(), modes, is_target, describe((*operands, target))
+
+
+def _bind(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Bound]:
+    check_writable(target, _needs_grad(request.builtin.name, operands, target, request.in_place))
+    (unwritten, schedule), count = _schedule(request, operands, target), len(operands)
+
+    def without_overlaps(inputs: tuple[Any, ...]) -> Outputs:
+        operands, target = inputs[:count], inputs[-1]
+        copies = tuple(x.clone() if isinstance(x, Tensor) and needs_copy(x, target) else x for x in operands)
+        return [_write(request, copies, target)]
+
+    bound = executor.bind(schedule, (*unwritten.inputs(operands), target), requested_backend(), without_overlaps)
+    return _bound.put(_key(request, operands, target, bindable_signature), (unwritten, bound))
+
+
+def _schedule(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Schedule]:
+    """The built-in as it is, and a schedule for its inputs followed by the target, which is resized to fit."""
+    unwritten = recorded(request.builtin, operands, request.options)
+    inputs, call = (*unwritten.inputs(operands), target), unwritten.only_call
+    (result,) = call.outputs
+    check_no_internal_overlap(target)
+    if _check_fit(request.builtin.name, result.shape, result.dtype, operands, target, request.in_place):
+        target.resize_(math.prod(result.shape)).as_strided_(result.shape, result.strides)
+    call = dataclasses.replace(call, outputs=(Spec.of(target, result.windows),), device=target.device)
+    launched = (
+        _shortcut(call, recorded(request.shortcut, (target,), request.options).only_call) if request.shortcut else call
+    )
+    written = next(index for index, x in enumerate(inputs) if x is target)
+    indices = tuple(written if x is target else index for index, x in enumerate(inputs))
+    tensors = tuple(index for index in dict.fromkeys(indices) if isinstance(inputs[index], Tensor))
+    writes, output = (ScheduledWrite(written, (), is_tracked=True, versions=1),), range(len(inputs), len(inputs) + 1)
+    stage = StoreIn(indices, output, writes, launched, (0,), recorded=call)
+    return unwritten, Schedule(len(inputs), tensors, (), (stage,), output.stop, tuple(output), writes)
+
+
+def _shortcut(call: Call, changes: Call) -> Call:
+    """The call that sends each of these results back to the window that it was computed from."""
+    (source,) = changes.inputs
+    windows = tuple(source.windows[subset(changes.formula, [y]).inputs[0][1]] for y in range(len(changes.outputs)))
+    formula = changes.formula._replace(results=(sum(changes.formula.results, ()),))
+    inputs, outputs = (source, *call.inputs[1:]), (call.outputs[0]._replace(windows=windows),)
+    return dataclasses.replace(changes, formula=formula, inputs=inputs, outputs=outputs)
+
+
+def _check_fit(
+    name: str, shape: Sequence[int], dtype: torch.dtype, operands: Sequence[Any], target: Tensor, in_place: bool
+) -> bool:
+    """Raise if a result cannot go into the target. Returns whether the target must be resized."""
+    if target.device != (device := common_device((*operands, target))):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {name}() writes to {target.device}, not {device}"
+        )
+    if not can_cast(dtype, target.dtype):
+        raise RuntimeError(f"result type {dtype} can't be cast to the desired output type {target.dtype}")
+    if target.shape == shape:
+        return False
+    if in_place or any(x is target for x in operands):
+        raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the broadcast shape {list(shape)}")
+    if target.numel():
+        warnings.warn(
+            f"An output with one or more elements was resized since it had shape {list(target.shape)}, which does "
+            f"not match the required output shape {list(shape)}.",
+            stacklevel=6,
+        )
+    return True
+
+
+def _needs_grad(name: str, operands: Sequence[Any], target: Tensor, in_place: bool) -> bool:
+    """Raises for `out=`, which autograd cannot record."""
+    needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*operands, target))
+    if needs_grad and not in_place:
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic differentiation, but one of the "
+            "arguments requires grad."
+        )
+    return needs_grad
+
+
+def _write_in_a_recording(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> Tensor:
+    if not request.in_place and any(type(x) is StandIn for x in (*operands, target)):
+        refuse("`out=`")
+    (result,) = run(request.builtin, operands, request.options)
+    if _check_fit(request.builtin.name, result.shape, result.dtype, operands, target, request.in_place):
+        target.resize_(result.shape)
+    return target.copy_(result)
+
+
+def _write_by_copy(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> Tensor:
+    """For tracers, transforms and foreign tensors, which all understand `copy_`."""
+    name, in_place = request.builtin.name, request.in_place
+    _needs_grad(name, operands, target, in_place)
+    if torch.is_grad_enabled():  # the backward may need the values that are about to go
+        operands = tuple(x.clone() if x is target else x for x in operands)
+    (result,) = run(request.builtin, operands, request.options)
+    if not target.is_nested and _check_fit(name, result.shape, result.dtype, operands, target, in_place):
+        target.resize_(result.shape)
+    return target.copy_(result)

@@ -1,0 +1,119 @@
+"""The schedule at the end of a recording's path, and the same path at new sizes.
+
+A *route* is a path without its sizes. Given new ones, a replay of the route's lowering gives the nodes that the
+function will probably visit, and their schedule. They go into the tree before it gets there. A function that goes
+another way just does not find them, so a wrong guess changes no result.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..cache import Section
+from ..lowering.lower import Uses, lower
+from ..runtime.schedule import Schedule
+from ..sizes import recall, replayed
+from ..tensors.graph import Meta
+from ..tensors.torch_ops.spellings import KNOWN
+from .builder import Builder
+from .state import RecordingState
+from .tree import NESTED, ROOT, Node, Pattern, TorchCall, nodes
+from .visible import with_visible
+
+_MAX_ROUTES = 4  # of one function, which are all tried
+
+
+class Request(NamedTuple):
+    wanted: tuple[int, ...]  # the slots of the results
+    uses: Uses
+    is_builtin: bool  # rather than a user's function, whose results may be written and hooked
+
+
+@dataclass(frozen=True, eq=False)
+class _Route:
+    request: Request
+    keys: tuple[Any, ...]  # of the nodes after the root, with a `_SizeOf` for each of the arguments' sizes in a view
+    examples: tuple[Node, ...]
+
+
+class _SizeOf(NamedTuple):
+    slot: int
+    dim: int
+
+
+_schedules: Section[Schedule] = Section(4)
+_routes: Section[_Route] = Section(4)
+_recent_routes: Section[list[_Route]] = Section(1)  # by `RecordingState.kind_of_call`
+
+
+def schedule_of(recording: RecordingState, request: Request) -> Schedule:
+    key = recording.node, request
+    if found := _schedules.find(key) or (predict(recording) and _schedules.find(key)):
+        return found
+    if (kind := recording.kind_of_call()) is None:
+        builder = Builder(recording.node, recording.inputs, recording.grad)
+        return recording.keep(_schedules, key, _lowered(builder, recording.inputs, request))
+    root, path = recording.root, recording.node.path(recording.root)
+    sizes = {n: _SizeOf(slot, dim) for slot, meta in enumerate(root.metas) for dim, n in enumerate(meta.shape)}  # type: ignore[union-attr]
+    keys = tuple(_with_sizes(node.key, lambda n: sizes.get(n, n) if n > 1 else n) for node in path)
+    route = _routes.find((kind, request, keys)) or _routes.put((kind, request, keys), _Route(request, keys, (*path,)))
+    recent = _recent_routes.find(kind) or _recent_routes.put(kind, [route])
+    recent[:] = [route, *(x for x in recent if x is not route)][:_MAX_ROUTES]
+    _, schedule = replayed(route, partial(_follow, route, recording.inputs, recording.grad), root.metas)
+    return _schedules.put(key, schedule)
+
+
+def predict(recording: RecordingState) -> bool:
+    """Add the function's recent routes to the tree, at this call's sizes. Returns whether it added any."""
+    if recording.has_predicted:
+        return False
+    recording.has_predicted, has_added = True, False
+    for route in _recent_routes.find(recording.kind_of_call()) or ():
+        if found := recall(route, recording.root.metas):
+            node, has_added = recording.root, True
+            for example, (key, metas) in zip(route.examples, found[0], strict=True):
+                node = nodes.find((node, *key)) or nodes.put((node, *key), example.under(node, key, metas))
+            _schedules.put((node, route.request), found[1])
+    return has_added
+
+
+def _follow(route: _Route, inputs: Sequence[Any], grad: bool, metas: tuple[Meta, ...]) -> tuple[Any, Schedule]:
+    """The key and the metas of each node, for arguments with these metas, and the schedule."""
+    path = [ROOT.with_inputs((), metas, are_arguments=True)]
+    for key, example in zip(route.keys, route.examples, strict=True):
+        key = _with_sizes(key, lambda n: metas[n.slot].shape[n.dim] if type(n) is _SizeOf else n)
+        path.append(example.under(path[-1], key, example.metas))
+    builder = Builder(path[-1], inputs, grad)
+    found = [
+        (node.key, tuple(x.meta for x in builder.values[before.slots : node.slots]) if node.call else node.metas)
+        for before, node in itertools.pairwise(path)
+    ]
+    return tuple(found), _lowered(builder, inputs, route.request)
+
+
+def _lowered(builder: Builder, inputs: Sequence[Any], request: Request) -> Schedule:
+    wanted, uses, is_builtin = request
+    if not is_builtin:
+        builder = with_visible(builder, inputs, wanted, uses.constant)
+        apart = frozenset(range(len(wanted) + len(builder.graph.writes)))
+        uses = uses._replace(apart=apart, exposed=builder.protected())
+    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=is_builtin, uses=uses)
+    modes = {node.call.grad for node in builder.node.path() if node.call}
+    enables_grad = True in modes and not builder.grad
+    return schedule._replace(
+        enables_grad=enables_grad, has_no_grad_part=False in modes and (builder.grad or enables_grad)
+    )
+
+
+def _with_sizes(key: Any, replace: Callable[[Any], Any]) -> Any:
+    """A node's key, with its integers replaced if it is that of a view."""
+
+    def replaced(pattern: Pattern) -> Pattern:
+        if type(pattern) is tuple and pattern[0] in NESTED:
+            return pattern[0], *map(replaced, pattern[1:])
+        return (int, replace(pattern[1]), *pattern[2:]) if type(pattern) is tuple and pattern[0] is int else pattern
+
+    is_view = isinstance(key, TorchCall) and KNOWN[key.func].is_view
+    return key._replace(args=tuple(map(replaced, key.args))) if is_view else key

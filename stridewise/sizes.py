@@ -1,5 +1,0 @@
-"""Arithmetic on sizes."""
-
-from math import gcd
-
-__all__ = ["gcd"]
