@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import EntryPoint
 from types import FrameType
@@ -145,6 +145,13 @@ def is_wrapping_for_vmap(frame: FrameType) -> bool:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_checker(examples: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether as many distinct tensors have these types, dispatch keys, dtypes, devices, sizes and strides, and
+    require grad alike. It keeps no reference to the examples."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def below_transforms(tensor: Tensor) -> Tensor:

@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from .. import torch_internals as internals
 from ..backends import resolve
 from ..cache import Section
 from ..formula.call import Call, Operand
-from ..formula.dtypes import SUPPORTED
 from ..formula.eager import evaluate, evaluate_into
 from ..kernels.runner import Run, kernel_run
-
-_SUPPORTED = frozenset(SUPPORTED)
+from .signatures import signature
 
 
 class Pretender(Protocol):
@@ -35,35 +31,6 @@ class Runner(NamedTuple):
 
 
 _runners: Section[Runner] = Section(4)
-
-
-def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that a binding assumes of its operands, or None if one of them needs a closer look."""
-    parts: tuple[Any, ...] = ()
-    try:
-        for x in operands:
-            kind = type(x)
-            if kind is Tensor or kind is Parameter:
-                address, dtype = x.data_ptr(), x.dtype
-                if x.is_neg() or dtype not in _SUPPORTED or (not address and x.numel()):
-                    return None
-                grad = x.requires_grad or -x.is_inference()  # three states
-                parts += (x.shape, x.stride(), dtype, x.device, address & 15, grad)
-            elif kind is float or x is None or kind is bool or (kind is int and -(2**63) <= x < 2**63):
-                parts += (kind,)
-            else:
-                return None
-    except RuntimeError:  # sparse, nested and wrapped tensors have no address or no strides
-        return None
-    return parts
-
-
-def bindable_signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
-    """Also None under a transform or a tracer. A mode that only watches is no obstacle."""
-    if not internals.is_intercepted():
-        return signature(operands)
-    with internals.without_torch_functions():
-        return None if internals.is_transformed() or internals.is_traced() else signature(operands)
 
 
 def runner_for(call: Call, operands: Sequence[Operand], backend: Backend) -> Runner:

@@ -19,10 +19,11 @@ from ..formula.eager import evaluate
 from ..kernels.runner import Picker, Run, picker
 from ..torch_internals import any_requires_grad, is_intercepted
 from .batching import batched
-from .binding import Backend, Runner, runner_for, signature
+from .binding import Backend, Runner, runner_for
 from .derivatives import Derivative, Flags, gradients, saving, tangents
 from .kept import set_apart, unpack_and_keep
 from .parts import Part, parts_of
+from .signatures import Bindings, signature
 
 
 class _Node:
@@ -37,7 +38,7 @@ class _Node:
 
 
 _nodes: Section[_Node] = Section(1)
-_first_derivatives: Section[tuple[Picker, Run, Picker]] = Section(1)
+_first_derivatives: Bindings[tuple[Picker, Run, Picker]] = Bindings()
 _find_node, _find_first_derivative = _nodes.find, _first_derivatives.find
 
 
@@ -121,10 +122,8 @@ def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
             is_partial = is_partial or seeds[output] is None
         given += unpack_and_keep(ctx, node.call, node.tensors, seeds) if is_partial else ctx.saved_tensors
     given += seeds
-    signatures = None if is_grad_enabled() or is_intercepted() else signature(given)
-    if signatures and (
-        bound := _find_first_derivative((node, signatures)) or _bind_first_derivative(node, given, signatures)
-    ):
+    is_plain = not (is_grad_enabled() or is_intercepted())
+    if bound := is_plain and (_find_first_derivative(node, given) or _bind_first_derivative(node, given)):
         operands, run, results = bound
         return results((*given, *run(operands(given)), None))  # type: ignore[no-any-return]
     derivative, indices = _derivative(node, given)
@@ -140,8 +139,10 @@ def _derivative(node: _Node, given: Sequence[Any]) -> tuple[Derivative, dict[int
     return derivative, {index: nth for nth, index in enumerate(indices)}
 
 
-def _bind_first_derivative(node: _Node, given: Sequence[Any], signatures: Any) -> tuple[Picker, Run, Picker] | None:
+def _bind_first_derivative(node: _Node, given: Sequence[Any]) -> tuple[Picker, Run, Picker] | None:
     """For a backward that is not itself recorded. None if a tensor is not as the forward saved it."""
+    if (signatures := signature(given)) is None:
+        return None
     (call, read, results), indices = _derivative(node, given)
     pick, run, count = picker([indices[index] for index in read]), _nothing, 0
     if call:
@@ -152,7 +153,7 @@ def _bind_first_derivative(node: _Node, given: Sequence[Any], signatures: Any) -
         run = runner_for(call, operands, node.backend).run
     shift = len(given) - 1 - max(indices)  # of the derivative's outputs, after which comes a None
     picked = [len(given) + count if y is None else indices.get(y, y + shift) for y in (*results, None)]
-    return _first_derivatives.put((node, signatures), (pick, run, picker(picked)))
+    return _first_derivatives.find_or_bind(node, signatures, lambda: (pick, run, picker(picked)))
 
 
 def _nothing(operands: tuple[Any, ...], /) -> tuple[Tensor, ...]:

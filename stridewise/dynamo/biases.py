@@ -14,8 +14,9 @@ from torch.fx import Node
 from torch.nn import functional
 
 from .. import torch_internals as internals
-from ..autograd.binding import Runner, bindable_signature
+from ..autograd.binding import Runner
 from ..autograd.function import run_differentiably
+from ..autograd.signatures import bindable_signature
 from ..backends import requested_backend
 from ..cache import Section
 from ..formula.call import Call

@@ -13,15 +13,17 @@ from ..runtime.dry_run import current_dry_run
 class Policy(NamedTuple):
     requested: str  # the backend, which decides whether there are regions
     assumes_a_gpu: bool  # as `explain` does
+    settings: tuple[str, torch.dtype]  # the real backend and the default dtype, on which a region's binding depends
 
     @staticmethod
     def now() -> "Policy":
+        settings = requested_backend(), torch.get_default_dtype()
         if current_dry_run():
-            return Policy(requested_backend(), True)
+            return Policy(requested_backend(), True, settings)
         # Checkpointing recomputes outside the caller's `sw.backend` block, and needs the same saved tensors.
         in_a_function = not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
         may_run_twice = in_a_function or internals.saved_tensor_hooks_active() or internals.is_in_a_backward()
-        return Policy("triton" if may_run_twice else requested_backend(), False)
+        return Policy("triton" if may_run_twice else requested_backend(), False, settings)
 
     def reason_to_leave(self, device: torch.device, is_trivial: bool = False) -> str | None:
         """Why PyTorch runs a region on this device, if it does."""

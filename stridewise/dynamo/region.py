@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, get_default_dtype, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from .. import torch_internals as internals
-from ..autograd.binding import bindable_signature
-from ..backends import requested_backend
+from ..autograd.signatures import Bindings, bindable_signature
 from ..cache import Section
 from ..fusion.builtin import Builtin, bound, run
 from ..lowering.lower import Uses
@@ -19,7 +18,7 @@ from ..planning import tuning
 from ..runtime.dry_run import current_dry_run
 from ..runtime.operands import autocast_dtypes
 from ..runtime.stages import Bound
-from ..torch_internals import is_any_autocast_enabled
+from ..torch_internals import is_any_autocast_enabled, is_intercepted
 from .policy import current_policy
 from .program import Program, as_builtin
 from .saved import saved_by_pytorch
@@ -27,7 +26,7 @@ from .saved import saved_by_pytorch
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
 
 _identities: Section[object] = Section(4)
-_bound: Section[Bound] = Section(1)
+_bound: Bindings[Bound] = Bindings()
 _find_bound = _bound.find
 
 
@@ -68,25 +67,22 @@ class Region:
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         operands, options = arguments[: self.operand_count], arguments[self.operand_count :]
-        policy, signatures = current_policy(), bindable_signature(operands)
-        modes = (
-            requested_backend(),
-            is_grad_enabled(),
-            get_default_dtype(),
-            is_any_autocast_enabled() and autocast_dtypes(),
-        )
-        key = self._identity, policy, modes, options, signatures
-        if found := _find_bound(key):
+        policy = current_policy()
+        key = self._identity, policy, is_grad_enabled(), is_any_autocast_enabled() and autocast_dtypes(), options
+        if not is_intercepted() and (found := _find_bound(key, operands)):
             return found(operands)
         reason = policy.reason_to_leave(self.device, self.is_lone and are_small(operands))
         if not _ORDINARY.issuperset(map(type, operands)):
             reason = "it has a tensor subclass"
-        if signatures is not None:
-            program = self.program
-            found = (lambda x: program(*x, *options)) if reason else None
-            return _bound.put(key, found or bound(self._builtin_for(operands, options), operands, options, signatures))(
-                operands
-            )
+        if (signatures := bindable_signature(operands)) is not None:
+
+            def bind() -> Bound:
+                program = self.program
+                if reason:
+                    return lambda operands: program(*operands, *options)
+                return bound(self._builtin_for(operands, options), operands, options, signatures)
+
+            return _bound.find_or_bind(key, signatures, bind)(operands)
         dry_run = current_dry_run()
         if reason:
             if dry_run:

@@ -3,7 +3,6 @@
 They read nothing but their arguments, so they are recorded once for each signature, and not on every call.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .. import torch_internals as internals
-from ..autograd.binding import bindable_signature, signature
+from ..autograd.signatures import Bindings, bindable_signature
 from ..backends import requested_backend
 from ..cache import Section
 from ..formula.call import Call, common_device
@@ -39,6 +38,7 @@ class Builtin:
     # Where PyTorch runs the function, halves are still computed in fp32. These two say what its results are rounded to.
     promoted: int | None = None  # how many leading operands decide the dtype; all by default
     autocasts: bool = False  # GPU autocast leaves its result in fp32
+    takes_none: bool = False  # for an operand that is left out
     uses: Uses = Uses()  # noqa: RUF009
 
 
@@ -69,7 +69,7 @@ class Recorded(NamedTuple):
 
 
 _recorded: Section[Recorded] = Section(1)
-_bound: Section[Bound] = Section(1)
+_bound: Bindings[Bound] = Bindings()
 _find_bound = _bound.find
 
 
@@ -78,10 +78,10 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
         return _in_torch(builtin, tuple(map(unboxed, operands)), options)
     if not is_intercepted():
         autocast = is_any_autocast_enabled() and autocast_dtypes()
-        found = _find_bound((builtin, options, requested_backend(), get_default_dtype(), autocast, signature(operands)))
+        found = _find_bound((builtin, options, requested_backend(), get_default_dtype(), autocast), operands)
         if found is not None:
             return found(operands)
-    operands = normalized(builtin.name, operands)
+    operands = normalized(builtin.name, operands, builtin.takes_none)
     if is_being_recorded(operands):
         return _as_part_of_a_recording(builtin, operands, options)
     if (signatures := bindable_signature(operands)) is not None:
@@ -98,32 +98,15 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
 def bound(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...], signatures: Any) -> Bound:
     """For operands with this signature, in the present modes."""
     backend, autocast = requested_backend(), is_any_autocast_enabled() and autocast_dtypes()
-    key = builtin, options, backend, get_default_dtype(), autocast, signatures  # as in `run`
-    if found := _find_bound(key):
-        return found
-    record, count = recorded(builtin, operands, options), len(operands)
-    direct = executor.bind(
-        record.schedule, record.inputs(operands), backend, lambda x: _in_torch(builtin, x[:count], options)
-    )
-    return _bound.put(key, (lambda x: direct(record.inputs(x))) if record.constants or record.rules else direct)
 
+    def bind() -> Bound:
+        record, count = recorded(builtin, operands, options), len(operands)
+        run = executor.bind(
+            record.schedule, record.inputs(operands), backend, lambda x: _in_torch(builtin, x[:count], options)
+        )
+        return (lambda x: run(record.inputs(x))) if record.constants or record.rules else run
 
-def run_by_keywords(function: Callable[..., Tensor], input: Tensor, **arguments: Any) -> Tensor:
-    """One of PyTorch's functions as a built-in. Arguments that are not tensors are its options."""
-    if is_dynamo_compiling() or (is_intercepted() and has_symbolic_sizes((input,))):
-        return function(input, **arguments)
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-    options = tuple([(name, type(x), x) for name, x in arguments.items() if name not in tensors])
-    return run(_by_keywords(function), (input, *tensors.values()), (tuple(tensors), options))[0]
-
-
-@functools.cache
-def _by_keywords(function: Callable[..., Tensor]) -> Builtin:
-    def call(input: Tensor, *rest: Any) -> Tensor:
-        *tensors, names, options = rest
-        return function(input, **dict(zip(names, tensors, strict=True)), **{name: x for name, _, x in options})
-
-    return Builtin(function.__name__, call, promoted=0)
+    return _bound.find_or_bind((builtin, options, backend, get_default_dtype(), autocast), signatures, bind)
 
 
 def is_being_recorded(operands: Sequence[Any]) -> bool:
@@ -138,10 +121,11 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
         key = (builtin, options, recording.node, is_any_autocast_enabled() and autocast_dtypes())
         if (found := _recorded.find(key)) is not None:
             return found
+        given = [None if x is None else recording.stand_ins[slot] for slot, x in enumerate(operands)]
         with internals.unobserved(), internals.with_torch_functions():
-            results = _as_tuple(recording.call(builtin.function, (*recording.stand_ins[: len(operands)], *options), {}))
+            results = _as_tuple(recording.call(builtin.function, (*given, *options), {}))
         slots = tuple([y.slot for y in results])
-        del results
+        del given, results  # or the recording would take these stand-ins for ones that the function has stored away
         schedule = schedule_of(recording, Request(slots, builtin.uses, is_builtin=True))
         rules = tuple([rule for node in recording.node.path() for rule in node.rules])
         return recording.keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..autograd.binding import bindable_signature, signature
+from ..autograd.signatures import bindable_signature, signature
 from ..backends import requested_backend
 from ..cache import Section
 from ..formula.call import Call, Spec, common_device

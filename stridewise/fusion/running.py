@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import torch_internals as internals
-from ..autograd.binding import bindable_signature, signature
+from ..autograd.signatures import bindable_signature, signature
 from ..backends import requested_backend
 from ..cache import Section
 from ..lowering.lower import Uses

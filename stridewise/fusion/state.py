@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..autograd.binding import signature
+from ..autograd.signatures import signature
 from ..cache import Section
 from ..formula.call import CPU
 from ..formula.dtypes import number_dtype

@@ -1,10 +1,12 @@
 """Cross-entropy."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional
 
-from ..fusion.builtin import run_by_keywords
-from ..runtime.checks import check_optional_tensors, check_tensors
+from ..fusion.builtin import builtin, run
+from ..runtime.checks import check_layer, check_tensors, number
 
 
 def cross_entropy(
@@ -21,14 +23,15 @@ def cross_entropy(
     >>> sw.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))
     tensor(1.3863)
     """
-    check_tensors("cross_entropy", input=input, target=target)
-    check_optional_tensors("cross_entropy", weight=weight)
-    return run_by_keywords(
-        functional.cross_entropy,
-        input,
-        target=target,
-        weight=weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
+    check_layer("cross_entropy", input, weight)
+    check_tensors("cross_entropy", target=target)
+    options = number(ignore_index), reduction, number(label_smoothing), type(ignore_index)  # 1.0 must not pass for 1
+    return run(_cross_entropy, (input, target, weight), options)[0]
+
+
+@builtin("cross_entropy", promoted=0, takes_none=True)
+def _cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
+    ignored, reduction, smoothing, _ = options
+    return functional.cross_entropy(
+        input, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
     )

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from ..fusion.builtin import run_by_keywords
-from ..runtime.checks import check_optional_tensors, check_tensors
+from ..fusion.builtin import builtin, run
+from ..runtime.checks import check_layer, number
 
 
 def rms_norm(
@@ -18,11 +18,8 @@ def rms_norm(
     >>> sw.rms_norm(torch.tensor([3.0, 4.0]), (2,), eps=0.0)
     tensor([0.8485, 1.1314])
     """
-    check_tensors("rms_norm", input=input)
-    check_optional_tensors("rms_norm", weight=weight)
-    return run_by_keywords(
-        functional.rms_norm, input, normalized_shape=_sizes(normalized_shape), weight=weight, eps=eps
-    )
+    check_layer("rms_norm", input, weight)
+    return run(_rms_norm, (input, weight), (_sizes(normalized_shape), number(eps)))[0]
 
 
 def layer_norm(
@@ -37,10 +34,18 @@ def layer_norm(
     >>> sw.layer_norm(torch.tensor([10000.0, 10001.0, 10002.0]), (3,), eps=0.0)
     tensor([-1.2247,  0.0000,  1.2247])
     """
-    check_tensors("layer_norm", input=input)
-    check_optional_tensors("layer_norm", weight=weight, bias=bias)
-    shape = _sizes(normalized_shape)
-    return run_by_keywords(functional.layer_norm, input, normalized_shape=shape, weight=weight, bias=bias, eps=eps)
+    check_layer("layer_norm", input, weight, bias)
+    return run(_layer_norm, (input, weight, bias), (_sizes(normalized_shape), number(eps)))[0]
+
+
+@builtin("rms_norm", promoted=0, takes_none=True)
+def _rms_norm(input: Tensor, weight: Tensor | None, shape: Any, eps: float | None) -> Tensor:
+    return functional.rms_norm(input, shape, weight, eps)
+
+
+@builtin("layer_norm", promoted=0, takes_none=True)
+def _layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any, eps: float) -> Tensor:
+    return functional.layer_norm(input, shape, weight, bias, eps)
 
 
 def _sizes(shape: Any) -> Any:

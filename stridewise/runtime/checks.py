@@ -17,8 +17,16 @@ def check_tensors(name: str, **tensors: Any) -> None:
             raise TypeError(f"{name}(): argument '{parameter}' must be Tensor, not {type(tensor).__name__}")
 
 
-def check_optional_tensors(name: str, **tensors: Any) -> None:
-    check_tensors(name, **{parameter: x for parameter, x in tensors.items() if x is not None})
+def check_layer(name: str, input: Any, weight: Any, bias: Any = None) -> None:
+    """An input and its optional parameters. The usual case is quick, since this runs on every call."""
+    for parameter, x in (("input", input), ("weight", weight), ("bias", bias)):
+        if not (isinstance(x, Tensor) or (x is None and parameter != "input")):
+            check_tensors(name, **{parameter: x})
+
+
+def number(value: Any) -> Any:
+    """PyTorch takes a tensor of one element for a number."""
+    return value.item() if isinstance(value, Tensor) else value
 
 
 def integer(value: Any, what: str) -> int:

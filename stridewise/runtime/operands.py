@@ -28,7 +28,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tree] if isinstance(tree, Tensor) else []
 
 
-def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
+def normalized(name: str, operands: Sequence[Any], takes_none: bool = False) -> tuple[Any, ...]:
     """Tensors and plain Python numbers."""
     result = []
     for operand in map(unboxed, operands):
@@ -39,7 +39,9 @@ def normalized(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
         elif isinstance(operand, int) and not isinstance(operand, bool):
             if not -(2**63) <= (operand := int(operand)) < 2**64:
                 raise OverflowError(f"{name}(): the integer {operand} does not fit in 64 bits")
-        elif not isinstance(operand, (bool, complex, torch.SymInt, torch.SymFloat)):
+        elif not isinstance(operand, (bool, complex, torch.SymInt, torch.SymFloat)) and not (
+            takes_none and operand is None
+        ):
             raise TypeError(f"{name}() takes tensors and numbers, not {type(operand).__name__}")
         result.append(operand)
     return tuple(result)
