@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..cache import Section
+from ..cache import FOR_ALL_SIZES, Section
 from ..formula import reductions
 from ..formula.call import Call, Spec, Varying
 from ..formula.dtypes import HALVES
@@ -36,7 +36,7 @@ class _Option(NamedTuple):
     reads: frozenset[int]  # by the backward: places among the inputs and then the outputs
 
 
-_options: Section[list[_Option]] = Section(16)
+_options: Section[list[_Option]] = Section(16, FOR_ALL_SIZES)
 
 
 def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:

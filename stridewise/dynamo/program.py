@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..cache import Section
+from ..cache import FOR_ALL_SIZES, Section
 from ..fusion.builtin import Builtin
 from ..lowering.lower import Uses
 from ..tensors.torch_ops.spellings import spelling_of
@@ -53,7 +53,7 @@ class Program:
         return tuple((step.function, repr(step[1:])) for step in self.steps), self.results, self.option_types
 
 
-_builtins: Section[Builtin] = Section(4)
+_builtins: Section[Builtin] = Section(4, FOR_ALL_SIZES)
 
 
 def as_builtin(program: Program, uses: Uses) -> Builtin:

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 
 from .. import torch_internals as internals
 from ..autograd.signatures import Bindings, bindable_signature
-from ..cache import Section
+from ..cache import FOR_ALL_SIZES, Section
 from ..fusion.builtin import Builtin, bound, run
 from ..lowering.lower import Uses
 from ..planning import tuning
@@ -25,7 +25,7 @@ from .saved import saved_by_pytorch
 
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
 
-_identities: Section[object] = Section(4)
+_identities: Section[object] = Section(4, FOR_ALL_SIZES)
 _bound: Bindings[Bound] = Bindings()
 _find_bound = _bound.find
 

@@ -121,6 +121,8 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
         key = (builtin, options, recording.node, is_any_autocast_enabled() and autocast_dtypes())
         if (found := _recorded.find(key)) is not None:
             return found
+        items = (item for x in options for item in (x if isinstance(x, tuple) else (x,)))
+        recording.options = tuple([x for x in items if type(x) is int])
         given = [None if x is None else recording.stand_ins[slot] for slot, x in enumerate(operands)]
         with internals.unobserved(), internals.with_torch_functions():
             results = _as_tuple(recording.call(builtin.function, (*given, *options), {}))

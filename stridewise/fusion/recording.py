@@ -55,7 +55,7 @@ def begin(inputs: list[Any], signatures: Any, function: Hashable = None, nested:
         recording = _idle.pop()
     except IndexError:
         recording = Recording()
-    recording.function, recording.has_predicted = None if signatures is None else function, False
+    recording.function, recording.options, recording.has_predicted = None if signatures is None else function, (), False
     if signatures is None:
         recording.level, recording.is_traced = internals.transform_level(), internals.is_traced()
         signatures = (*map(recording.described, inputs), recording.is_traced, internals.is_transformed())

@@ -6,12 +6,14 @@ another way just does not find them, so a wrong guess changes no result.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..cache import Section
+from ..cache import FOR_ALL_SIZES, Section
+from ..formula.shapes import Shape
 from ..lowering.lower import Uses, lower
 from ..runtime.schedule import Schedule
 from ..sizes import recall, replayed
@@ -39,13 +41,16 @@ class _Route:
 
 
 class _SizeOf(NamedTuple):
+    """The product of some neighbouring sizes of an argument. The last argument is `RecordingState.options`."""
+
     slot: int
-    dim: int
+    start: int
+    stop: int
 
 
 _schedules: Section[Schedule] = Section(4)
-_routes: Section[_Route] = Section(4)
-_recent_routes: Section[list[_Route]] = Section(1)  # by `RecordingState.kind_of_call`
+_routes: Section[_Route] = Section(4, FOR_ALL_SIZES)
+_recent_routes: Section[list[_Route]] = Section(1, FOR_ALL_SIZES)  # by `RecordingState.kind_of_call`
 
 
 def schedule_of(recording: RecordingState, request: Request) -> Schedule:
@@ -56,12 +61,18 @@ def schedule_of(recording: RecordingState, request: Request) -> Schedule:
         builder = Builder(recording.node, recording.inputs, recording.grad)
         return recording.keep(_schedules, key, _lowered(builder, recording.inputs, request))
     root, path = recording.root, recording.node.path(recording.root)
-    sizes = {n: _SizeOf(slot, dim) for slot, meta in enumerate(root.metas) for dim, n in enumerate(meta.shape)}  # type: ignore[union-attr]
+    shapes = _shapes(root.metas, recording.options)
+    runs = (
+        _SizeOf(slot, *ends) for slot, x in enumerate(shapes) for ends in itertools.combinations(range(len(x) + 1), 2)
+    )
+    sizes = {math.prod(shapes[x.slot][x.start : x.stop]): x for x in sorted(runs, key=lambda x: x.start - x.stop)}
     keys = tuple(_with_sizes(node.key, lambda n: sizes.get(n, n) if n > 1 else n) for node in path)
     route = _routes.find((kind, request, keys)) or _routes.put((kind, request, keys), _Route(request, keys, (*path,)))
     recent = _recent_routes.find(kind) or _recent_routes.put(kind, [route])
     recent[:] = [route, *(x for x in recent if x is not route)][:_MAX_ROUTES]
-    _, schedule = replayed(route, partial(_follow, route, recording.inputs, recording.grad), root.metas)
+    _, schedule = replayed(
+        route, partial(_follow, route, recording.inputs, recording.grad), root.metas, recording.options
+    )
     return _schedules.put(key, schedule)
 
 
@@ -71,7 +82,7 @@ def predict(recording: RecordingState) -> bool:
         return False
     recording.has_predicted, has_added = True, False
     for route in _recent_routes.find(recording.kind_of_call()) or ():
-        if found := recall(route, recording.root.metas):
+        if found := recall(route, recording.root.metas, recording.options):
             node, has_added = recording.root, True
             for example, (key, metas) in zip(route.examples, found[0], strict=True):
                 node = nodes.find((node, *key)) or nodes.put((node, *key), example.under(node, key, metas))
@@ -79,11 +90,13 @@ def predict(recording: RecordingState) -> bool:
     return has_added
 
 
-def _follow(route: _Route, inputs: Sequence[Any], grad: bool, metas: tuple[Meta, ...]) -> tuple[Any, Schedule]:
+def _follow(
+    route: _Route, inputs: Sequence[Any], grad: bool, metas: tuple[Meta, ...], options: Shape
+) -> tuple[Any, Schedule]:
     """The key and the metas of each node, for arguments with these metas, and the schedule."""
-    path = [ROOT.with_inputs((), metas, are_arguments=True)]
+    path, shapes = [ROOT.with_inputs((), metas, are_arguments=True)], _shapes(metas, options)
     for key, example in zip(route.keys, route.examples, strict=True):
-        key = _with_sizes(key, lambda n: metas[n.slot].shape[n.dim] if type(n) is _SizeOf else n)
+        key = _with_sizes(key, lambda n: math.prod(shapes[n.slot][n.start : n.stop]) if type(n) is _SizeOf else n)
         path.append(example.under(path[-1], key, example.metas))
     builder = Builder(path[-1], inputs, grad)
     found = [
@@ -91,6 +104,10 @@ def _follow(route: _Route, inputs: Sequence[Any], grad: bool, metas: tuple[Meta,
         for before, node in itertools.pairwise(path)
     ]
     return tuple(found), _lowered(builder, inputs, route.request)
+
+
+def _shapes(metas: Sequence[Any], options: Shape) -> list[Shape]:
+    return [*(meta.shape for meta in metas), options]
 
 
 def _lowered(builder: Builder, inputs: Sequence[Any], request: Request) -> Schedule:

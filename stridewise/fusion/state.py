@@ -41,6 +41,7 @@ class RecordingState:
         self.level = 0  # of `torch.func`, outside the function
         self.is_traced = False
         self.function: Hashable = None  # tells functions apart, if the arguments are ordinary
+        self.options: tuple[int, ...] = ()  # the integers that a built-in is given, which may be sizes
         self.has_predicted = False
         self.draws: dict[torch.device, tuple[Tensor, int]] = {}  # the seed, and how often it has been used
         self.kept: list[Tensor] = []  # so that their ids stay theirs

@@ -7,7 +7,7 @@ the traces of one key form a decision tree.
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from ..cache import Section
+from ..cache import FOR_ALL_SIZES, Section
 from .tracing import Trace, current
 
 T = TypeVar("T")
@@ -16,8 +16,8 @@ _MAX_DEPTH = 24  # of the tree. A function that pins its sizes stops being trace
 # Stand-ins may meet code that cannot take them, which costs only speed. The tests empty this, to see such code.
 TRACING_ERRORS: tuple[type[Exception], ...] = (Exception,)
 
-_first_calls: Section[tuple[Any, Any]] = Section(8)  # their arguments and results
-_replays: Section[Callable[[Any], Any]] = Section(32)
+_first_calls: Section[tuple[Any, Any]] = Section(8, FOR_ALL_SIZES)  # their arguments and results
+_replays: Section[Callable[[Any], Any]] = Section(32, FOR_ALL_SIZES)
 
 
 def replayed(key: Hashable, function: Callable[..., T], *args: Any) -> T:
