@@ -10,7 +10,7 @@ import stridewise as sw
 from .helpers import INF, assert_equal, check_against_float64, positive, randn
 
 # Each remainder by 8, rows that may hold just one whole vector, and the two sides of a tile's longest row.
-WIDTHS = [17, 18, 60, 71, 73, 197, 259, 262]
+WIDTHS = [19, 77, 17, 18, 60, 71, 73, 197, 259, 262]
 
 
 def rows_of(width):
@@ -47,7 +47,7 @@ def test_gradients_that_sum_along_the_rows(launches, width, scale):
     assert any(map(peels, launches))
 
 
-@pytest.mark.parametrize("width", [49, 197])
+@pytest.mark.parametrize("width", [9, 49, 197])
 def test_integer_sums_count_each_element_once(launches, width):
     x = (positive(rows_of(width), width) * 1000).int()
     assert_equal(sw.fuse(lambda x: x.sum(1))(x), x.sum(1))

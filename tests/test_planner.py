@@ -75,13 +75,19 @@ LENGTHS = sorted(
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
     for group in launches(sized(name, rows, LENGTHS, dtype)):
-        assert 0 < kernel_count(group) <= 13
+        assert 0 < kernel_count(group) <= 25
 
 
-@pytest.mark.parametrize("rows", [256, 300, 777, 1024, 2056, 8192, 12608, 20011, 50000, 1 << 16, 1 << 20])
-def test_a_product_with_a_row_needs_at_most_12_kernels_for_both_ways(rows):
-    forward, backward = launches(sized("`mul` by a row", rows, LENGTHS))
-    assert kernel_count(forward + backward) <= 12
+@pytest.mark.parametrize("width", [5, 12, 24, 65, 77, 100, 129, 197, 300, 513])
+def test_a_norm_fills_over_half_of_its_tile_each_way(width):
+    for launch, *_ in launches(sized("`rms_norm`", 1 << 16, [width])):
+        assert (launch.tiling.column_tile if launch.tiling.peeled is None else launch.tiling.row_tile) < 2 * width
+
+
+@pytest.mark.parametrize(("width", "access_bytes"), [(8, 16), (16, 16), (100, 8), (300, 8), (768, 16)])
+def test_a_norms_backward_takes_the_widest_access_that_its_rows_allow(width, access_bytes):
+    _, (launch, _) = launches(sized("`rms_norm`", 1 << 16, [width]))
+    assert launch.access_bytes == access_bytes
 
 
 @pytest.mark.parametrize("width", [768, 4096])
@@ -101,7 +107,7 @@ def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
         assert launch.tiling.column_tile == width and launch.tiling.peeled is None
 
 
-@pytest.mark.parametrize("width", [49, 65, 197, 255, 257, 401, 577, 1023, 1025, 2049, 4099])
+@pytest.mark.parametrize("width", [49, 65, 77, 197, 255, 257, 401, 577, 1023, 1025, 2049, 4099])
 def test_odd_rows_of_a_softmax_are_held_wide_and_fill_half_of_their_tile(width):
     for (launch,) in launches([(sw.softmax, [meta(8192, width)])]):
         assert launch.access_bytes == 16 and not launch.tiling.walks and launch.tiling.row_tile < 2 * width

@@ -110,10 +110,10 @@ def small_gpu(monkeypatch, launches):
 
 def features(launches):
     found = set()
-    for tiling, space in ((launch.tiling, launch.space) for launch in launches if launch.passes):
+    for tiling, _ in ((launch.tiling, launch.space) for launch in launches if launch.passes):
         has = {"walked": tiling.walks, "held": not tiling.walks, "shared": tiling.shares_rows}
         has |= {"peeled": tiling.peeled is not None}
-        has |= {"both sides": len(tiling.reduces) == 2, "summed": tiling.kind == "held_summed" and tiling.loops(space)}
+        has |= {"both sides": len(tiling.reduces) == 2, "summed": tiling.kind == "held_summed" and tiling.loops}
         found |= {*filter(has.get, has)}
     return found
 

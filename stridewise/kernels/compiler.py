@@ -169,7 +169,7 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     reduction = Reduction(
         passes, len(passes), function(*results[outputs:], elements=1) if passes else None, tiling.reduces, tiling.walks
     )
-    constants = (function(*results[:outputs]), inputs, outputs, tiling.loops(launch.space), tiling.stages(launch.space))
+    constants = (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
     arguments = (pointers, scalars, *launch.geometry, reduction, *constants)
     return map_kernel, _mapped(arguments, lambda leaf: Runtime(leaf.type, leaf.value, pinned(leaf.multiple_of)), pinned)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from .space import VECTOR_BYTES, Axis, Dim, Space, elements, is_constant, is_linear, length, merged
 from .tile_sizes import STEPS_WORTH_A_LAUNCH, area_of, deepened, filled, folded, peeled, shifted, tiled
-from .tiling import SHORT, TINY, WALKED_VECTORS, WARP, Tiling, ceil_div
+from .tiling import WARP, Tiling, ceil_div
 from .tuning import TABLE
 
 _PLANE = 1024  # elements, below which a transposed plane cannot fill a tile and the cache serves its gathers
@@ -60,9 +60,7 @@ def choose_map(space: Space) -> Tiling:
             # Each vector is a row of its own, so that an operand that is constant along it is loaded once.
             vectors = Dim(width // lanes, tuple(stride * lanes for stride in strides))
             return tiled("map", space, (), merged((vectors, *dims[1:])), (Dim(lanes, strides),))
-    # Small tensors that may end inside a vector share one kernel, whether they do or not.
-    may_be_ragged = count % space.lanes or (space.is_small() and all(dim.size % space.lanes for dim in dims))
-    return tiled("map", space, (), (), dims, count if may_be_ragged else None)
+    return tiled("map", space, (), (), dims, count if count % space.lanes else None)
 
 
 def choose_sum(space: Space, multiprocessors: int) -> Tiling:
@@ -139,12 +137,8 @@ def _with_aligned_vectors(space: Space) -> Tiling | None:
     if not all(is_constant(run, port) for port in space.summed):
         return shifted("sum_across", space) if length(rest) >= _MIN_SHIFTED_ROWS else None
     if length(run) + space.lanes <= _SHIFTED_TILE:
-        return shifted("sum_along", space) if length(run) > TINY else None
-    tiling = tiled("sum_along", space, (), run, rest)
-    if length(run) <= SHORT:  # these share the shortest tile that is walked
-        side = WALKED_VECTORS * space.lanes
-        tiling = tiling._replace(row_tile=side, column_tile=max(1, tiling.row_tile * tiling.column_tile // side))
-    return peeled(space, tiling)
+        return shifted("sum_along", space)
+    return peeled(space, tiled("sum_along", space, (), run, rest))
 
 
 def _split_rows(space: Space, tiling: Tiling, multiprocessors: int) -> Tiling:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from .choice import affordable_parts, is_worth_its_partial_sums, summed_by, without
 from .space import VECTOR_BYTES, Axis, Space, length
-from .tile_sizes import area_of, coarse_side, peeled
-from .tiling import PREFETCH_BYTES, TINY, WARP, Tiling, ceil_div, next_power_of_2
+from .tile_sizes import area_of, peeled, side_for
+from .tiling import PREFETCH_BYTES, WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
@@ -20,7 +20,6 @@ _READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothi
 _MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
 _MIN_PEELED = 2048  # elements of a walked row
 _MAX_PEELED_TILE = 1 << 13  # of such a row, which leaves registers for its ends with two programs on a multiprocessor
-_MAX_COARSE_ROW = 64  # up to which padding is cheaper than a kernel for each power of 2
 _MIN_ROWS = 4  # behind each partial sum
 _SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
 
@@ -64,19 +63,13 @@ def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> I
 def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
     kind, size = "held_summed" if space.summed else "held", length(space.reduced)
     rows = summed_by(kept, tuple(space.summed)) or kept
-
-    def holding(columns: int) -> Tiling:
-        warps = _held_warps(space, run, columns)
-        area = area_of(kind, space) if space.summed or run > 1 else min(area_of(kind, space), warps * _WARP_ELEMENTS)
-        tile = max(run, area // columns // min(run, 2))
-        return Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
-
-    coarse = max(coarse_side(space, size), TINY if space.summed else 1)
-    tiling = holding(max(4, next_power_of_2(size)) if size > _MAX_COARSE_ROW or run > 1 else coarse)
-    if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling):
-        if unaligned := _held_peeled(space):
-            return unaligned
-        tiling = holding(coarse)
+    columns = side_for(space, size) if run == 1 else max(4, next_power_of_2(size))
+    warps = _held_warps(space, run, columns)
+    area = area_of(kind, space) if space.summed or run > 1 else min(area_of(kind, space), warps * _WARP_ELEMENTS)
+    tile = max(run, area // columns // min(run, 2))
+    tiling = Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
+    if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling) and (unaligned := _held_peeled(space)):
+        return unaligned
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
         tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
     if not space.summed:
@@ -105,12 +98,9 @@ def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocess
 def _held_peeled(space: Space) -> Tiling | None:
     """Each column of the tile holds the whole vectors of one row."""
     size, area = length(space.reduced), area_of("held", space)
-    if space.summed or space.is_small() or size <= TINY:
+    if space.summed or space.is_small() or size <= 2 * space.lanes:
         return None
-    # A norm saves statistics only from a certain length, which must not fall among the lengths of one tile.
-    outputs = [port for port in space.ports if port.is_output]
-    saves = outputs[-1].is_statistic and not outputs[0].is_statistic
-    side = coarse_side(space, max(size if saves else size // space.lanes * space.lanes, 2 * TINY))
+    side = next_power_of_2(size // space.lanes * space.lanes)
     warps = _warps(space, max(side, area), 1)
     tiling = Tiling("held", (), space.reduced, space.dims[1:], side, max(1, area // side), warps, 1, reduces=(0,))
     found = peeled(space, tiling)

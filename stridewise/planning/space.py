@@ -15,7 +15,6 @@ from ..formula.shapes import Shape, dimension_order
 VECTOR_BYTES = 16
 LARGEST_TILE = 1 << 15  # elements
 _SMALL = 1 << 18  # elements, which are less than a tile for each multiprocessor
-_WAVE = 1 << 21  # elements, which are a vector of halves for each thread that an H100 runs at once
 
 
 class Port(NamedTuple):
@@ -104,10 +103,6 @@ class Space:
     def is_small(self) -> bool:
         """Whether the launch costs more than any layout."""
         return length(self.dims) <= _SMALL
-
-    def is_one_wave(self, padding: float) -> bool:
-        """Whether all of its programs run at once, even with this many times the elements."""
-        return length(self.dims) * padding <= _WAVE
 
     @cached_property
     def large(self) -> list[int]:

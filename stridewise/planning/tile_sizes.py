@@ -11,7 +11,8 @@ _LONG = 60  # steps of a formula that keep a thread busy with one vector
 _MAX_PEELED_CODE = 512  # a larger formula is bound by its arithmetic, and a peel would compile it twice
 _MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _MIN_FOLDED_ROWS = 32  # which fill a tile's other side
-_COMMON_SIDE = 64  # of a tile, which shorter rows share while their padding costs nothing
+_COMMON_SIDE = 64  # of the tile that small spaces share
+_ONE_WAVE_ELEMENTS = 1 << 21  # a vector of halves for each thread that an H100 runs at once
 
 
 def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
@@ -25,7 +26,7 @@ def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit
     inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2
     is_long_sum = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
     padding = _padding(inner, inner_tile) * _padding(outer, outer_tile)
-    if is_long_sum or not (space.is_small() and space.is_one_wave(padding)):
+    if is_long_sum or not (space.is_small() and length(space.dims) * padding <= _ONE_WAVE_ELEMENTS):
         inner_tile, outer_tile = _fitted(kind, space, inner, outer)
     row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
     return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
@@ -36,7 +37,7 @@ def _fitted(kind: str, space: Space, inner: int, outer: int) -> tuple[int, int]:
     area = _area(kind, space)
     across = min(next_power_of_2(outer), area // _least_padding(inner, _run(kind, space), 8 * space.lanes))
     is_one_vector = kind == "map"
-    along = min(inner if is_one_vector else coarse_side(space, inner), area // across)
+    along = min(inner if is_one_vector else side_for(space, inner), area // across)
     return along, min(next_power_of_2(outer), area // along)
 
 
@@ -51,17 +52,15 @@ def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> T
     (size, strides), *outer = rows
     unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
     factor = unit // gcd(length(columns), unit) if length(columns) % space.lanes else 1
-    # Some lengths would then leave the last row short, so all share the kernel that allows it.
-    may_be_cut = size % unit != 0 and not outer
     fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
     while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
-        if size % (2 * factor) and not may_be_cut:  # a last row that is cut short costs registers
+        if size % (2 * factor) and (outer or not size % unit):  # a last row that is cut short costs registers
             break
         factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
         return None
     fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
-    limit = size * length(columns) if may_be_cut else None
+    limit = size * length(columns) if size % factor else None
     return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
 
 
@@ -85,17 +84,15 @@ def shifted(kind: str, space: Space) -> Tiling | None:
     reach, area = columns[0].size + lanes, _area(kind, space)
     fewest = lanes if keeps else 1
     # A row may span several tiles, which overlap by at most a sixteenth.
-    tile = min(coarse_side(space, reach), max(area // fewest, 16 * lanes))
+    tile = min(side_for(space, reach), max(area // fewest, 16 * lanes))
     tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
     tiling = tiling._replace(shifted=lead, overlap=lanes)
     return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
 
 
-def coarse_side(space: Space, size: int) -> int:
-    """A side of a tile. Each is another kernel to compile, so up to 256 they are powers of 4."""
-    least = _COMMON_SIDE if space.is_one_wave(_COMMON_SIDE / size) else 16 if space.is_small() else 4
-    side = max(least, next_power_of_2(size))
-    return side * 2 if side < 256 and side.bit_length() % 2 == 0 else side
+def side_for(space: Space, size: int) -> int:
+    """A side of a tile that holds so many elements. Each is another kernel, so the shortest ones share."""
+    return max(16 if space.is_small() else 4, next_power_of_2(size))
 
 
 def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:

@@ -13,11 +13,8 @@ from .tuning import TABLE
 WARP = 32
 PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
 _REGISTERS = 1 << 16  # of a multiprocessor
-_MEDIUM = 1 << 20  # elements, which take a few microseconds in any kernel
-# Innermost lengths up to which some speed is given up for fewer kernels. docs/architecture.md has the rules.
-TINY, SHORT = 16, 1024
-_NARROW, _NARROW_REDUCED = 256, 512
-WALKED_VECTORS = 16  # the shortest side of a tile that a sum along memory walks
+# The longest innermost dimensions that take single elements in place of half a vector, and in place of less than half.
+_TINY_RUN_ELEMENTS, _SHORT_RUN_ELEMENTS = 64, 1024
 
 
 class Tiling(NamedTuple):
@@ -78,17 +75,14 @@ class Tiling(NamedTuple):
         is_held = self.reduces and not self.walks
         return max(2 * self.grain, self.warps * WARP // self.column_tile if is_held else 0)
 
-    def loops(self, space: Space) -> bool:
-        """Some sums loop over a single tile, which spares compiling them a second time without the loop."""
-        if self.kind == "sum_along" and space.dims[0].size <= SHORT and not space.is_small():
-            shares_kernel = self.row_tile >= WALKED_VECTORS * space.lanes  # with longer runs
-        else:
-            shares_kernel = bool(space.summed) and length(space.dims) <= _MEDIUM
-        return self.steps > self.chunks or self.kind == "finish" or shares_kernel
+    @property
+    def loops(self) -> bool:
+        """Whether a program may take several tiles. A finishing kernel always may, so that all sums share it."""
+        return self.steps > self.chunks or self.kind == "finish"
 
     def stages(self, space: Space) -> int:
         """How many tiles the loop over rows holds at once. Those that it prefetches wait in shared memory."""
-        prefetched = self.tile_bytes(space) if self.loops(space) else 0
+        prefetched = self.tile_bytes(space) if self.loops else 0
         return min(TABLE[self.kind].stages, 1 + PREFETCH_BYTES // prefetched) if prefetched else 1
 
     def tile_bytes(self, space: Space) -> int:
@@ -99,20 +93,17 @@ class Tiling(NamedTuple):
 
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
-        # Each width is another kernel to compile, so a width is given up where it would gain little.
-        is_small, size = space.is_small(), length(space.dims[:1])
-        is_short = bool(self.rows) and size <= (_NARROW_REDUCED if space.reduced else _NARROW)
-        is_tiny = size <= TINY and len(space.reduced) == 1 and space.reduced[0] is space.dims[0]
-        if self.kind == "finish" or (is_small and is_short) or is_tiny:
+        if self.kind == "finish":
             return 1
         width = self._possible_width(space, port)
         is_part = width < min(space.lanes, space.ports[port].aligned_elements)  # of a vector
-        if is_part and (is_small or is_short or (space.reduced and size <= SHORT)):
-            width = 1
+        # Each width is another kernel for each size of tile, and short runs have many sizes.
+        longest = _TINY_RUN_ELEMENTS if 2 * width >= space.lanes else _SHORT_RUN_ELEMENTS
+        if is_part and (space.is_small() or (self.rows and space.dims[0].size <= longest)):
+            return 1
         if port in space.large:
             return width
-        is_moved_once = self.kind == "sum_across" and len(self.columns) > 1 and is_constant(self.rows, port)
-        if is_moved_once or (is_part and self.kind == "sum_along"):
+        if is_part and self.rows:
             return 1
         return min(width, max(self.access_width(space, large) for large in space.large))
 
