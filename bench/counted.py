@@ -40,7 +40,7 @@ def resources(launch: Launch) -> dict[str, Any]:
     widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in _ACCESS.findall(compiled.asm["ptx"])]
     widths += [int(size, 0) for size in _PREFETCH.findall(compiled.asm["ptx"])]
     tiling, space = launch.tiling, launch.space
-    share = tiling.row_tile * tiling.column_tile // (32 * tiling.warps)
+    share = tiling.y_tile * tiling.x_tile // (32 * tiling.warps)
     return {
         "vectors": sum(share * space.ports[port].dtype.itemsize // 16 for port in space.large),  # that a thread moves
         "registers": int(usage["REG"]),

@@ -39,7 +39,7 @@ SWEEPS: dict[str, tuple[tuple[tuple[int, ...], ...], list[tuple[str, str]]]] = {
         ],
     ),
     "repeat": (((4, 8), (2, 4, 8), (512, 2048), (0,)), [("DyT", _F), ("modulate", _F), ("rotary", _F)]),
-    "gather": (
+    "folded_broadcast": (
         ((4, 8), (2, 4, 8), (512, 2048), (0,)),
         [("width 1001 (mul)", _F), ("7x7 channel (mul)", _F), ("interleaved slices", _F), ("interleaved slices", _B)],
     ),

@@ -25,7 +25,7 @@ from .helpers import SIMULATED_GPU
 torch.set_num_threads(1)
 replays.TRACING_ERRORS = ()
 # The tilings of large tensors then begin at a size that the interpreter runs in a second.
-RELEASED_SMALL, space._SMALL = space._SMALL, 1 << 15
+RELEASED_SMALL, space.SMALL_SPACE_ELEMENTS = space.SMALL_SPACE_ELEMENTS, 1 << 15
 
 
 def pytest_addoption(parser):
@@ -87,7 +87,7 @@ def backend(request, kernels):
 
 @pytest.fixture
 def released_sizes(monkeypatch):
-    monkeypatch.setattr(space, "_SMALL", RELEASED_SMALL)
+    monkeypatch.setattr(space, "SMALL_SPACE_ELEMENTS", RELEASED_SMALL)
     cache.clear()
     yield
     cache.clear()

@@ -30,7 +30,7 @@ def set_budget(monkeypatch):
         source.formula_function.cache_clear()
         cache.clear()
 
-    yield lambda budget: (monkeypatch.setattr(rolling, "_BUDGET", budget), forget())
+    yield lambda budget: (monkeypatch.setattr(rolling, "_UNROLLED_CODE_SIZE", budget), forget())
     forget()
 
 

@@ -19,7 +19,7 @@ def rows_of(width):
 
 
 def peels(launch):
-    return launch.tiling.peeled is not None and launch.tiling.column_tile > 1 and launch.access_bytes == 16
+    return launch.tiling.peeled is not None and launch.tiling.x_tile > 1 and launch.access_bytes == 16
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -81,7 +81,7 @@ def test_lengths_up_to_1024_share_a_few_kernels(name, rows, dtype):
 @pytest.mark.parametrize("width", [5, 12, 24, 65, 77, 100, 129, 197, 300, 513])
 def test_a_norm_fills_over_half_of_its_tile_each_way(width):
     for launch, *_ in launches(sized("`rms_norm`", 1 << 16, [width])):
-        assert (launch.tiling.column_tile if launch.tiling.peeled is None else launch.tiling.row_tile) < 2 * width
+        assert (launch.tiling.x_tile if launch.tiling.peeled is None else launch.tiling.y_tile) < 2 * width
 
 
 @pytest.mark.parametrize(("width", "access_bytes"), [(8, 16), (16, 16), (100, 8), (300, 8), (768, 16)])
@@ -104,13 +104,13 @@ def test_a_norm_of_mixed_dtypes_is_one_pass_each_way(width):
 def test_aligned_rows_of_mixed_dtypes_fill_their_tile(width):
     masked = sw.fuse(lambda x, hidden: x.masked_fill(hidden, -1e4).float().softmax(-1))
     for (launch,) in launches([(masked, [meta(8192, width), meta(8192, width, dtype=torch.bool)])]):
-        assert launch.tiling.column_tile == width and launch.tiling.peeled is None
+        assert launch.tiling.x_tile == width and launch.tiling.peeled is None
 
 
 @pytest.mark.parametrize("width", [49, 65, 77, 197, 255, 257, 401, 577, 1023, 1025, 2049, 4099])
 def test_odd_rows_of_a_softmax_are_held_wide_and_fill_half_of_their_tile(width):
     for (launch,) in launches([(sw.softmax, [meta(8192, width)])]):
-        assert launch.access_bytes == 16 and not launch.tiling.walks and launch.tiling.row_tile < 2 * width
+        assert launch.access_bytes == 16 and not launch.tiling.walks and launch.tiling.y_tile < 2 * width
 
 
 @pytest.mark.parametrize(("sines", "is_peeled"), [(1, True), (12, False)])
@@ -128,7 +128,7 @@ def test_a_long_row_in_short_runs_stays_wide():
 @pytest.mark.parametrize("width", [2, 3, 5, 8, 12, 32, 64, 200, 768, 4096])
 def test_partial_sums_are_finished_in_a_few_steps(width):
     _, (_, finish) = launches([(sw.mul, [meta((1 << 25) // width // 64 * 64, width), meta(width)])])
-    assert finish.tiling.steps <= 12
+    assert finish.tiling.y_tiles <= 12
 
 
 def test_explain_names_the_backend_shape_kernels_width_and_bytes():

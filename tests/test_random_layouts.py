@@ -13,7 +13,7 @@ from stridewise.models import explanation
 from .helpers import assert_equal, check_against_float64, positive
 
 SIZES = [2, 3, 4, 7, 8, 12, 16, 33, 49, 64, 67, 96, 128, 197, 256, 264, 501, 1000, 1024, 2051]
-MAPS = ["map", "gather", "transpose"]
+MAPS = ["map", "folded_broadcast", "transpose"]
 FEATURES = [*MAPS, "repeat", "sum_across", "sum_along", "ragged", "peeled", "shifted", "deep", "prefetch"]
 DTYPES = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32, torch.float32, torch.float64]
 
@@ -57,7 +57,7 @@ fused = sw.fuse(expression)
 
 def features(launch):
     tiling = launch.tiling
-    has = {"ragged": tiling.limit and tiling.rows, "peeled": tiling.peeled is not None, "deep": tiling.depth > 1}
+    has = {"ragged": tiling.limit and tiling.y_axis, "peeled": tiling.peeled is not None, "deep": tiling.depth > 1}
     has |= {"shifted": tiling.shifted is not None, "prefetch": tiling.stages(launch.space) > 1}
     return {tiling.kind, *filter(has.get, has)}
 

@@ -110,7 +110,7 @@ def small_gpu(monkeypatch, launches):
 
 def features(launches):
     found = set()
-    for tiling, _ in ((launch.tiling, launch.space) for launch in launches if launch.passes):
+    for tiling in (launch.tiling for launch in launches if launch.passes):
         has = {"walked": tiling.walks, "held": not tiling.walks, "shared": tiling.shares_rows}
         has |= {"peeled": tiling.peeled is not None}
         has |= {"both sides": len(tiling.reduces) == 2, "summed": tiling.kind == "held_summed" and tiling.loops}

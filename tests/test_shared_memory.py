@@ -30,7 +30,7 @@ def refuse_tiles_over(elements, monkeypatch):
     starter, refused = compiler.starter, []
 
     def limited(launch, device):
-        if launch.tiling.kind != "finish" and (area := launch.tiling.row_tile * launch.tiling.column_tile) > elements:
+        if launch.tiling.kind != "finish" and (area := launch.tiling.y_tile * launch.tiling.x_tile) > elements:
             refused.append(launch)
             raise OutOfResources(area, elements, "shared memory")
         return starter(launch, device)

@@ -10,7 +10,7 @@ from .helpers import DEVICE
 KINDS = {
     "LayerScale (mul)": {"map", "sum_across"},
     "learned scalar (mul)": {"sum_along", "finish"},
-    "width 1001 (mul)": {"gather"},
+    "width 1001 (mul)": {"folded_broadcast"},
     "DyT": {"repeat"},
     "transposed (mul)": {"transpose"},
     "RMSNorm": {"held", "held_summed"},

@@ -151,8 +151,8 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     reductions = tuple(term.step for row_pass in launch.passes for term in row_pass.terms)
 
     elements, threads = pinned(tiling.thread_elements), pinned(tiling.warps) * WARP
-    lanes = max(tiling.access_width(launch.space, port) for port in launch.space.large)
-    dealt = Threads(threads, pinned(lanes), tiling.rows[:1] == launch.space.dims[:1] != ())
+    vector = max(tiling.access_width(launch.space, port) for port in launch.space.large)
+    dealt = Threads(threads, pinned(vector), tiling.y_axis[:1] == launch.space.dims[:1] != ())
 
     def function(*steps: int, elements: int = elements) -> Any:
         return formula_function(launch.formula, steps, reductions, launch.scalars, ptx, dealt, elements)

@@ -29,7 +29,7 @@ def fitted_plan(
             for launch in planned.launches:
                 loaded.append(load(launch))
         except OutOfResources:
-            largest_tile = min(largest_tile, launch.tiling.row_tile * launch.tiling.column_tile) // 2
+            largest_tile = min(largest_tile, launch.tiling.y_tile * launch.tiling.x_tile) // 2
             if largest_tile < _SMALLEST_TILE:
                 raise
         else:

@@ -33,8 +33,8 @@ def map_kernel(
     scalars: tl.tuple,
     layouts: tl.tuple,
     programs: tl.tuple,
-    rows: TileAxis,
-    columns: TileAxis,
+    y_axis: TileAxis,
+    x_axis: TileAxis,
     share: Share,
     ragged: Ragged,
     peel: Peel,
@@ -45,47 +45,47 @@ def map_kernel(
     LOOPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    program = locate(pointers, layouts, programs, rows, columns, peel)
-    edges = None if peel is None else edge_tile(program, rows, peel)
+    program = locate(pointers, layouts, programs, y_axis, x_axis, peel)
+    edges = None if peel is None else edge_tile(program, y_axis, peel)
     first_tile = program.chunk * share.tiles + tl.minimum(program.chunk, share.longer) if LOOPS else program.chunk
     own_tiles = share.tiles + tl.minimum(tl.maximum(share.longer - program.chunk, 0), 1)
-    shift = None if ragged is None else shifts(first_tile * rows.tile, rows, ragged)  # the same in its other tiles
-    fixed = load_fixed(program, layouts, columns, shift, INPUTS)
+    shift = None if ragged is None else shifts(first_tile * y_axis.tile, y_axis, ragged)  # the same in its other tiles
+    fixed = load_fixed(program, layouts, x_axis, shift, INPUTS)
 
     WALKS: tl.constexpr = reduction.walks
     HOLDS: tl.constexpr = reduction.length > 0 and not WALKS
     statistics = ()
     if WALKS:
-        span = (first_tile, own_tiles, columns.size if len(reduction.sides) == 2 else 1)
-        statistics = walked_statistics(program, layouts, fixed, scalars, rows, span, edges, reduction, STAGES)
-        results = reduction.formula(fixed, scalars, statistics, program.column_mask[None, :])
+        span = (first_tile, own_tiles, x_axis.size if len(reduction.sides) == 2 else 1)
+        statistics = walked_statistics(program, layouts, fixed, scalars, y_axis, span, edges, reduction, STAGES)
+        results = reduction.formula(fixed, scalars, statistics, program.x_mask[None, :])
         store_statistics(program, layouts, None, results)
 
     if OUTPUTS > 0 or not WALKS:
         known = Known(program, fixed, scalars, statistics)
-        length = row_length(rows, columns, reduction.sides) if HOLDS else None
-        totals = _zeros(pointers, rows.tile, columns.tile, INPUTS, OUTPUTS)
+        length = row_length(y_axis, x_axis, reduction.sides) if HOLDS else None
+        totals = _zeros(pointers, y_axis.tile, x_axis.tile, INPUTS, OUTPUTS)
         if peel is not None and not HOLDS:
-            edge_totals = _zeros(pointers, peel.edge_rows, columns.tile, INPUTS, OUTPUTS)
+            edge_totals = _zeros(pointers, peel.edge_height, x_axis.tile, INPUTS, OUTPUTS)
             edge_totals = _map_tiles(known, layouts, (edges,), length, edge_totals, reduction, FORMULA)
         for nth in tl.range(loop_bound(own_tiles) if LOOPS else 1, num_stages=STAGES):
             # After a walk the cache holds the last tiles, so this one goes backwards.
-            first_row = (first_tile + (own_tiles - 1 - nth if WALKS and LOOPS else nth)) * rows.tile
-            tile = tile_at(first_row, rows, program)
+            first_y = (first_tile + (own_tiles - 1 - nth if WALKS and LOOPS else nth)) * y_axis.tile
+            tile = tile_at(first_y, y_axis, program)
             if ragged is not None:
-                tile = ragged_tile(tile, first_row, program.first_column, rows, columns, ragged)
+                tile = ragged_tile(tile, first_y, program.first_x, y_axis, x_axis, ragged)
             tiles = (tile, edges) if peel is not None and HOLDS else (tile,)
             totals = _map_tiles(known, layouts, tiles, length, totals, reduction, FORMULA)
 
         for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
-            if not layouts[p].has_rows:
-                column_sums = tl.sum(_unshifted(totals[p - INPUTS], shift, layouts[p]), 0)
+            if not layouts[p].has_y:
+                over_y = tl.sum(_unshifted(totals[p - INPUTS], shift, layouts[p]), 0)
                 if peel is not None:
-                    column_sums += tl.sum(edge_totals[p - INPUTS], 0)
-                if layouts[p].has_columns:
-                    store(program.bases[p], column_sums, program.column_mask)
+                    over_y += tl.sum(edge_totals[p - INPUTS], 0)
+                if layouts[p].has_x:
+                    store(program.bases[p], over_y, program.x_mask)
                 else:
-                    store(program.bases[p] + tl.zeros((1,), tl.int32), tl.sum(column_sums, 0, keep_dims=True), True)
+                    store(program.bases[p] + tl.zeros((1,), tl.int32), tl.sum(over_y, 0, keep_dims=True), True)
 
 
 @device_function
@@ -118,10 +118,10 @@ def _map_tiles(
 def _store_or_add(
     program: Program, layouts: tl.tuple, tile: Tile, results: tl.tuple, totals: tl.tuple, INPUTS: tl.constexpr
 ) -> tl.tuple:
-    """Store the results that have rows, and add the others to their totals."""
+    """Store the results that have a y axis, and add the others to their totals."""
     updated = ()
     for r in tl.static_range(len(results)):
-        if layouts[INPUTS + r].has_rows:
+        if layouts[INPUTS + r].has_y:
             _store_rows(program.bases[INPUTS + r], layouts[INPUTS + r], tile, results[r])
             updated += (totals[r],)
         else:
@@ -135,32 +135,32 @@ def _store_rows(base: tl.tensor, layout: Layout, tile: Tile, result: tl.tensor) 
         store(tile_addresses(base, layout, tile), result, tile.whole)
         if layout.is_shifted or tile.is_last:
             store(tile_addresses(base, layout, tile), result, tile.mask & ~tile.whole)
-    elif layout.has_columns:
+    elif layout.has_x:
         store(tile_addresses(base, layout, tile), result, tile.mask)
     elif layout.depth > 1:
         terms = tl.where(tile.mask, result, 0)
         sums = tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // layout.depth, layout.depth)), 1)
         kept = base + tl.arange(0, layout.depth) * layout.depth_stride
-        store(tile_addresses(kept, layout, tile), sums, tile.row_mask[:, None])
+        store(tile_addresses(kept, layout, tile), sums, tile.y_mask[:, None])
     else:
-        row_sums = tl.sum(tl.where(tile.mask, result, 0), 1)
-        store(base + offset(tile.place, layout.row_strides), row_sums, tile.row_mask)
+        over_x = tl.sum(tl.where(tile.mask, result, 0), 1)
+        store(base + offset(tile.coords, layout.y_strides), over_x, tile.y_mask)
 
 
 @device_function
 def _unshifted(totals: tl.tensor, shift: tl.tensor, layout: Layout) -> tl.tensor:
     if layout.is_shifted:
-        column = tl.arange(0, totals.shape[1])[None, :] + shift[:, None].to(tl.int32)
-        totals = tl.gather(totals, column & (totals.shape[1] - 1), 1)
+        xs = tl.arange(0, totals.shape[1])[None, :] + shift[:, None].to(tl.int32)
+        totals = tl.gather(totals, xs & (totals.shape[1] - 1), 1)
     return totals
 
 
 @device_function
 def _zeros(
-    pointers: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
+    pointers: tl.tuple, Y_TILE: tl.constexpr, X_TILE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tuple:
-    """A total for each output. The compiler drops those of outputs that have rows."""
+    """A total for each output. The compiler drops those of outputs that have a y axis."""
     totals = ()
     for p in tl.static_range(INPUTS, INPUTS + OUTPUTS):
-        totals += (tl.full((ROWS, COLUMNS), 0, tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
+        totals += (tl.full((Y_TILE, X_TILE), 0, tl.float64 if pointers[p].dtype.element_ty.is_fp64() else tl.float32),)
     return totals

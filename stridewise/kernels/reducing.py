@@ -15,9 +15,9 @@ _MEAN_ERROR = tl.constexpr(2.0**-8)  # a bound on the relative error of a tile's
 
 
 @device_function
-def row_length(rows: TileAxis, columns: TileAxis, sides: tl.tuple) -> tl.tensor:
+def row_length(y_axis: TileAxis, x_axis: TileAxis, sides: tl.tuple) -> tl.tensor:
     """Of a row that is held."""
-    return rows.size * columns.size if len(sides) == 2 else rows.size if sides[0] == 0 else columns.size
+    return y_axis.size * x_axis.size if len(sides) == 2 else y_axis.size if sides[0] == 0 else x_axis.size
 
 
 @device_function
@@ -37,13 +37,13 @@ def walked_statistics(
     layouts: tl.tuple,
     fixed: tl.tuple,
     scalars: tl.tuple,
-    rows: TileAxis,
+    y_axis: TileAxis,
     span: tl.tuple,
     edges: Tile,
     reduction: Reduction,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """`span` is the first tile, the number of tiles, and the elements that each row of a tile adds to a statistic.
+    """`span` is the first tile, the number of tiles, and the elements that each y of a tile adds to a statistic.
 
     `edges` is None unless rows are peeled.
     """
@@ -51,9 +51,9 @@ def walked_statistics(
     for p in tl.static_range(reduction.length):
         known = Known(program, fixed, scalars, statistics)
         if reduction.passes[p].position is None:
-            statistics += _walk(known, layouts, rows, span, edges, reduction.passes[p], reduction.sides, STAGES)
+            statistics += _walk(known, layouts, y_axis, span, edges, reduction.passes[p], reduction.sides, STAGES)
         else:
-            statistics += _pick(known, layouts, rows, reduction.passes[p], reduction.sides)
+            statistics += _pick(known, layouts, y_axis, reduction.passes[p], reduction.sides)
     return statistics
 
 
@@ -61,7 +61,7 @@ def walked_statistics(
 def _walk(
     known: Known,
     layouts: tl.tuple,
-    rows: TileAxis,
+    y_axis: TileAxis,
     span: tl.tuple,
     edges: Tile,
     row_pass: RowPass,
@@ -71,14 +71,14 @@ def _walk(
     program = known.program
     first_tile, own_tiles, width = span
     if edges is None:
-        totals = _identities(row_pass, 1 if len(sides) == 2 else program.column_mask.shape[0])
+        totals = _identities(row_pass, 1 if len(sides) == 2 else program.x_mask.shape[0])
     else:
-        peeled_off = tl.where(program.chunk == 0, rows.size - program.row_count, 0)
+        peeled_off = tl.where(program.chunk == 0, y_axis.size - program.y_count, 0)
         totals = _load_and_reduce(known, layouts, edges, peeled_off, row_pass, sides)
     for nth in tl.range(loop_bound(own_tiles), num_stages=STAGES):
-        first_row = (first_tile + nth) * rows.tile
-        tile = tile_at(first_row, rows, program)
-        count = tl.minimum(tl.maximum(program.row_count - first_row, 0), rows.tile) * width
+        first_y = (first_tile + nth) * y_axis.tile
+        tile = tile_at(first_y, y_axis, program)
+        count = tl.minimum(tl.maximum(program.y_count - first_y, 0), y_axis.tile) * width
         totals = _merged(totals, _load_and_reduce(known, layouts, tile, count, row_pass, sides), row_pass)
     return totals
 
@@ -94,11 +94,11 @@ def _load_and_reduce(
 
 
 @device_function
-def _pick(known: Known, layouts: tl.tuple, rows: TileAxis, row_pass: RowPass, sides: tl.tuple) -> tl.tuple:
+def _pick(known: Known, layouts: tl.tuple, y_axis: TileAxis, row_pass: RowPass, sides: tl.tuple) -> tl.tuple:
     program, fixed, scalars, statistics = known
-    position = row_pass.position(fixed, scalars, statistics, program.column_mask[None, :])[0]
-    mask = program.column_mask[None, :] & (position >= 0) & (position < rows.size)
-    values = load_at(program, layouts, fixed, position.to(rows.size.dtype) - program.head, mask)
+    position = row_pass.position(fixed, scalars, statistics, program.x_mask[None, :])[0]
+    mask = program.x_mask[None, :] & (position >= 0) & (position < y_axis.size)
+    values = load_at(program, layouts, fixed, position.to(y_axis.size.dtype) - program.head, mask)
     return _reduce_tiles((values,), (mask,), 1, scalars, statistics, row_pass, sides)
 
 
@@ -111,10 +111,10 @@ def store_statistics(program: Program, layouts: tl.tuple, tile: Tile, results: t
 
 @device_function
 def _store_statistic(base: tl.tensor, layout: tl.tuple, program: Program, tile: Tile, value: tl.tensor) -> None:
-    if layout.has_rows:
-        store(base + offset(tile.place, layout.row_strides)[:, None], value, tile.row_mask[:, None])
-    elif layout.has_columns:
-        store(base[None, :], value, program.column_mask[None, :])
+    if layout.has_y:
+        store(base + offset(tile.coords, layout.y_strides)[:, None], value, tile.y_mask[:, None])
+    elif layout.has_x:
+        store(base[None, :], value, program.x_mask[None, :])
     else:
         store(base + tl.zeros((1, 1), tl.int32), value, True)
 
@@ -196,10 +196,10 @@ def _reduce(x: tl.tensor, SIDE: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def _identities(row_pass: RowPass, COLUMNS: tl.constexpr) -> tl.tuple:
+def _identities(row_pass: RowPass, X_TILE: tl.constexpr) -> tl.tuple:
     totals = ()
     for t in tl.static_range(row_pass.length):
-        totals += (tl.full((1, COLUMNS), row_pass.terms[t].identity, row_pass.terms[t].dtype),)
+        totals += (tl.full((1, X_TILE), row_pass.terms[t].identity, row_pass.terms[t].dtype),)
     return totals
 
 

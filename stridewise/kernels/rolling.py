@@ -13,19 +13,19 @@ from ..formula.graph import Step
 from ..planning.code_size import code_size
 from .language import device_function
 
-_BUDGET = 4096  # the code size of a formula's copies, which take about a second to compile
+_UNROLLED_CODE_SIZE = 4096  # of a formula's copies, which take about a second to compile
 
 
 class Threads(NamedTuple):
     """How a tile's elements are dealt out. Other figures would cost an exchange between threads, but not be wrong."""
 
     number: int
-    lanes: int  # neighbouring elements that each takes
-    along_rows: bool
+    vector: int  # neighbouring elements that each takes
+    along_y: bool
 
 
 def affordable_copies(steps: Iterable[Step]) -> int:
-    return 1 << max(1, _BUDGET // max(1, code_size(steps))).bit_length() - 1
+    return 1 << max(1, _UNROLLED_CODE_SIZE // max(1, code_size(steps))).bit_length() - 1
 
 
 @device_function
@@ -38,8 +38,8 @@ def rolled(
     results: tl.tuple,
     COPIES: tl.constexpr,
     THREADS: tl.constexpr,
-    LANES: tl.constexpr,
-    ALONG_ROWS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALONG_Y: tl.constexpr,
 ) -> tl.tuple:
     """The formula's results. `results` has a scalar of each one's type."""
     tile = tl.zeros(mask.shape, tl.int32)
@@ -50,17 +50,17 @@ def rolled(
     if TRIPS < 2:
         results = FORMULA(values, scalars, statistics, mask)
     else:
-        OWN_LANES: tl.constexpr = LANES if LANES < TRIPS * COPIES else TRIPS * COPIES
-        values = _dealt(values, tile, TRIPS, THREADS, OWN_LANES, ALONG_ROWS)
-        statistics = _dealt(statistics, tile, TRIPS, THREADS, OWN_LANES, ALONG_ROWS)
-        masks = _dealt((mask.to(tl.int32),), tile, TRIPS, THREADS, OWN_LANES, ALONG_ROWS)
+        OWN_VECTOR: tl.constexpr = VECTOR if VECTOR < TRIPS * COPIES else TRIPS * COPIES
+        values = _dealt(values, tile, TRIPS, THREADS, OWN_VECTOR, ALONG_Y)
+        statistics = _dealt(statistics, tile, TRIPS, THREADS, OWN_VECTOR, ALONG_Y)
+        masks = _dealt((mask.to(tl.int32),), tile, TRIPS, THREADS, OWN_VECTOR, ALONG_Y)
         found = ()
         for r in tl.static_range(len(results)):
             found += (tl.zeros((THREADS * COPIES, TRIPS), results[r].dtype),)
         for trip in tl.range(TRIPS):
             own = FORMULA(_picked(values, trip), scalars, _picked(statistics, trip), _column(masks[0], trip))
-            found = _placed(own, found, trip)
-        results = _collected(found, tile, THREADS, OWN_LANES, ALONG_ROWS)
+            found = _inserted(own, found, trip)
+        results = _collected(found, tile, THREADS, OWN_VECTOR, ALONG_Y)
     return results
 
 
@@ -70,8 +70,8 @@ def _dealt(
     tile: tl.tensor,
     TRIPS: tl.constexpr,
     THREADS: tl.constexpr,
-    LANES: tl.constexpr,
-    ALONG_ROWS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALONG_Y: tl.constexpr,
 ) -> tl.tuple:
     """With a column for each trip, and each row within one thread."""
     dealt = ()
@@ -79,7 +79,7 @@ def _dealt(
         x = values[v]
         if len(x.shape) == 2:
             x = tl.broadcast(x, tile)[0]
-            x = tl.reshape(tl.trans(x) if ALONG_ROWS else x, (tile.numel // THREADS // LANES, THREADS, LANES))
+            x = tl.reshape(tl.trans(x) if ALONG_Y else x, (tile.numel // THREADS // VECTOR, THREADS, VECTOR))
             x = tl.reshape(tl.permute(x, (1, 0, 2)), (tile.numel // TRIPS, TRIPS))
         dealt += (x,)
     return dealt
@@ -87,13 +87,13 @@ def _dealt(
 
 @device_function
 def _collected(
-    found: tl.tuple, tile: tl.tensor, THREADS: tl.constexpr, LANES: tl.constexpr, ALONG_ROWS: tl.constexpr
+    found: tl.tuple, tile: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr, ALONG_Y: tl.constexpr
 ) -> tl.tuple:
     """The inverse of `_dealt`."""
     results = ()
     for r in tl.static_range(len(found)):
-        x = tl.permute(tl.reshape(found[r], (THREADS, tile.numel // THREADS // LANES, LANES)), (1, 0, 2))
-        results += (tl.trans(tl.reshape(x, tl.trans(tile).shape)) if ALONG_ROWS else tl.reshape(x, tile.shape),)
+        x = tl.permute(tl.reshape(found[r], (THREADS, tile.numel // THREADS // VECTOR, VECTOR)), (1, 0, 2))
+        results += (tl.trans(tl.reshape(x, tl.trans(tile).shape)) if ALONG_Y else tl.reshape(x, tile.shape),)
     return results
 
 
@@ -114,9 +114,9 @@ def _column(x: tl.tensor, trip: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _placed(results: tl.tuple, found: tl.tuple, trip: tl.tensor) -> tl.tuple:
-    placed = ()
+def _inserted(results: tl.tuple, found: tl.tuple, trip: tl.tensor) -> tl.tuple:
+    inserted = ()
     for r in tl.static_range(len(found)):
         is_this_trip = tl.arange(0, found[r].shape[1])[None, :] == trip
-        placed += (tl.where(is_this_trip, results[r].to(found[r].dtype), found[r]),)
-    return placed
+        inserted += (tl.where(is_this_trip, results[r].to(found[r].dtype), found[r]),)
+    return inserted

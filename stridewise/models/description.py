@@ -79,5 +79,5 @@ def _describe_launch(launch: Launch) -> str:
     tiling, shape = launch.tiling, tuple(dim.size for dim in reversed(launch.space.dims))
     return (
         f"    kernel {tiling.kind}: merged shape {shape}, {tiling.programs} programs with tiles of "
-        f"{tiling.row_tile} x {tiling.column_tile}, {launch.access_bytes}-byte accesses"
+        f"{tiling.y_tile} x {tiling.x_tile}, {launch.access_bytes}-byte accesses"
     )

@@ -1,7 +1,7 @@
 """A tiling as kernel arguments, each with what the compiler may assume about it.
 
 Triton's own specialization knows only 1 and multiples of 16. Stating the assumptions here gives a
-row of 1000 halves its 16-byte accesses, and keeps every other size out of the compiled code.
+run of 1000 halves its 16-byte accesses, and keeps every other size out of the compiled code.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ class Divisor(NamedTuple):
 
 
 class TileAxis(NamedTuple):
-    """The rows or the columns. One index walks all of their dimensions."""
+    """The y axis or the x axis. One index goes through all of its dimensions."""
 
     size: Runtime
     divisors: tuple[Divisor, ...]  # of each dimension but the outermost
@@ -47,39 +47,39 @@ class Layout(NamedTuple):
 
     start: Integer
     grid_strides: tuple[Integer, ...]
-    has_rows: bool  # if not, an input is the same in every row, and an output is summed over them
-    row_strides: tuple[Integer, ...]
-    has_columns: bool
-    column_strides: tuple[Integer, ...]
-    depth: int  # the innermost columns that an output keeps as it sums over the rest; 1 for none
+    has_y: bool  # if not, an input is the same for every y, and an output is summed over y
+    y_strides: tuple[Integer, ...]
+    has_x: bool
+    x_strides: tuple[Integer, ...]
+    depth: int  # the innermost elements of x that an output keeps as it sums over the rest; 1 for none
     depth_stride: Integer
     is_index: bool  # an input whose values are its own offsets
     width: int  # of its vectors, where a `Ragged` tile needs to know; else 1
     is_shifted: bool  # see `Tiling.shifted`
     counts: int  # for an index: how many neighbours count up from a multiple of their number
-    counting_side: int  # of the tile, along which they do: 0 for rows, 1 for columns
+    counting_side: int  # of the tile, along which they do: 0 for y, 1 for x
 
 
 class Peel(NamedTuple):
-    """For rows that lie along memory but start anywhere."""
+    """For runs along y that start anywhere in a vector."""
 
     lead: int  # the port whose alignment decides where whole vectors start
     width: int  # of a vector
     widths: tuple[int, ...]  # of each port's accesses
-    edge_rows: int  # of the tile that takes both ends
+    edge_height: int  # of the tile that takes both ends
 
 
 class Ragged(NamedTuple):
-    """For rows that start or end inside a vector."""
+    """For runs along x that start or end inside a vector."""
 
     width: int  # of a vector
     is_shifted: bool  # see `Tiling.shifted`
-    stride: Integer  # from one row's start to the next, as far as that moves them within a vector
-    shortfall: Integer  # of the last row
+    stride: Integer  # from one run's start to the next, as far as that moves them within a vector
+    shortfall: Integer  # of the last run, in elements
 
 
 class Share(NamedTuple):
-    """The tiles of rows that a program walks."""
+    """The tiles along y that a program loops over."""
 
     tiles: Runtime
     longer: Runtime  # how many programs, from the first, walk one more
@@ -114,8 +114,8 @@ class Geometry(NamedTuple):
 
     layouts: tuple[Layout, ...]
     programs: tuple[Divisor, ...]  # of the grid's dimensions
-    rows: TileAxis
-    columns: TileAxis
+    y_axis: TileAxis
+    x_axis: TileAxis
     share: Share
     ragged: Ragged | None
     peel: Peel | None
@@ -123,53 +123,53 @@ class Geometry(NamedTuple):
 
 def program_axis(tiling: Tiling, ports: int) -> Axis:
     zeros = (0,) * ports
-    return (Dim(tiling.column_tiles, zeros), Dim(tiling.chunks, zeros), *tiling.batch)
+    return (Dim(tiling.x_tiles, zeros), Dim(tiling.chunks, zeros), *tiling.batch)
 
 
 def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     ports = range(len(space.ports))
-    dims = (*programs, *tiling.rows, *tiling.columns)
+    dims = (*programs, *tiling.y_axis, *tiling.x_axis)
     reach = [space.ports[p].start + sum((dim.size - 1) * dim.strides[p] for dim in dims) for p in ports]
-    overhang = (tiling.stages(space) + 1) * tiling.row_tile
-    reach += [length(tiling.rows) + overhang, length(tiling.columns)]
+    overhang = (tiling.stages(space) + 1) * tiling.y_tile
+    reach += [length(tiling.y_axis) + overhang, length(tiling.x_axis)]
     index = "i32" if max(reach) < _INT32_LIMIT else "i64"
     accesses = tuple(tiling.access_width(space, port) for port in ports)
-    peel = None if tiling.peeled is None else Peel(tiling.peeled, tiling.grain, accesses, tiling.edge_rows)
+    peel = None if tiling.peeled is None else Peel(tiling.peeled, tiling.peel_width, accesses, tiling.edge_height)
     widths = (1,) * len(ports) if peel else accesses  # only the kernel's own arithmetic aligns a peeled start
     ragged = None
     if tiling.shifted is not None:
-        stride = Runtime(index, tiling.rows[0].strides[tiling.shifted] % space.lanes)
-        ragged = Ragged(space.lanes, True, stride, 0)
+        stride = Runtime(index, tiling.y_axis[0].strides[tiling.shifted] % space.vector)
+        ragged = Ragged(space.vector, True, stride, 0)
     elif tiling.limit is not None:
         ragged = Ragged(
-            space.lanes, False, 0, Runtime(index, length(tiling.rows) * length(tiling.columns) - tiling.limit)
+            space.vector, False, 0, Runtime(index, length(tiling.y_axis) * length(tiling.x_axis) - tiling.limit)
         )
     is_shifted = ragged is not None and ragged.is_shifted
 
     def layout(port: int) -> Layout:
         start, width = space.ports[port].start, widths[port]
-        kept = tiling.kept_columns(port) if space.ports[port].is_output else None
-        along_columns = not peel and any(dim.strides[port] == 1 for dim in tiling.columns[:1])
-        row_strides = _strides(tiling.rows, port, not along_columns, index, 1 if is_shifted else width)
-        column_strides = () if kept else _strides(tiling.columns, port, True, index, width)
-        if peel and row_strides:  # each column has its own row 0
-            column_strides = column_strides or (0,)
+        kept = tiling.kept_x_dims(port) if space.ports[port].is_output else None
+        along_x = not peel and any(dim.strides[port] == 1 for dim in tiling.x_axis[:1])
+        y_strides = _strides(tiling.y_axis, port, not along_x, index, 1 if is_shifted else width)
+        x_strides = () if kept else _strides(tiling.x_axis, port, True, index, width)
+        if peel and y_strides:  # each x has its own origin of y
+            x_strides = x_strides or (0,)
         counts = accesses[port] if space.ports[port].is_index else 1
         grid_strides = (_stride(dim.strides[port], False, index, width) for dim in programs)
         return Layout(
             start=Runtime(index, start, width) if start else 0,
             grid_strides=() if is_constant(programs, port) else (0, *grid_strides),
-            has_rows=bool(row_strides),
-            row_strides=row_strides,
-            has_columns=bool(column_strides),
-            column_strides=column_strides,
+            has_y=bool(y_strides),
+            y_strides=y_strides,
+            has_x=bool(x_strides),
+            x_strides=x_strides,
             depth=tiling.depth if kept else 1,
             depth_stride=_stride(kept[0].strides[port], True, index, width) if kept else 0,
             is_index=space.ports[port].is_index,
-            width=width if ragged and row_strides and column_strides else 1,
-            is_shifted=is_shifted and bool(column_strides),
+            width=width if ragged and y_strides and x_strides else 1,
+            is_shifted=is_shifted and bool(x_strides),
             counts=counts,
-            counting_side=int(along_columns),
+            counting_side=int(along_x),
         )
 
     def tile_axis(axis: Axis, tile: int, step: int) -> TileAxis:
@@ -180,19 +180,19 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
             and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True))
         ):
             multiple = gcd(size, max(widths)) if tiling.limit is None else 1  # a limit has masks of its own
-            vector = gcd(axis[0].size, space.lanes, tile) if len(axis) > 1 else 1
-            # Coordinates that are found once for many rows, or in a short launch, are not worth another compilation.
-            is_cheap = (axis is tiling.columns and tiling.rows) or space.is_small()
-            is_needed = vector == space.lanes and not all(is_linear(axis, p) for p in ports if widths[p] > 1)
+            vector = gcd(axis[0].size, space.vector, tile) if len(axis) > 1 else 1
+            # Coordinates that are found once for every y, or in a short launch, are not worth another kernel.
+            is_cheap = (axis is tiling.x_axis and tiling.y_axis) or space.is_small()
+            is_needed = vector == space.vector and not all(is_linear(axis, p) for p in ports if widths[p] > 1)
             vector = 1 if is_cheap and not is_needed else vector
         return TileAxis(Runtime(index, size, multiple), _divisors(axis, vector, index), vector, tile, step)
 
     return Geometry(
         tuple(map(layout, ports)),
         _divisors(programs, 1, index),
-        tile_axis(tiling.rows, tiling.row_tile, tiling.row_tile),
-        tile_axis(tiling.columns, tiling.column_tile, tiling.column_tile - tiling.overlap),
-        Share(*(Runtime(index, count) for count in divmod(tiling.steps, tiling.chunks))),
+        tile_axis(tiling.y_axis, tiling.y_tile, tiling.y_tile),
+        tile_axis(tiling.x_axis, tiling.x_tile, tiling.x_tile - tiling.overlap),
+        Share(*(Runtime(index, count) for count in divmod(tiling.y_tiles, tiling.chunks))),
         ragged,
         peel,
     )
@@ -205,7 +205,7 @@ def _stride(stride: int, innermost: bool, index: str, width: int) -> Integer:
 def _strides(axis: Axis, port: int, may_be_dense: bool, index: str, width: int) -> tuple[Integer, ...]:
     if is_constant(axis, port):
         return ()
-    strides = [_stride(dim.strides[port], may_be_dense and place == 0, index, width) for place, dim in enumerate(axis)]
+    strides = [_stride(dim.strides[port], may_be_dense and nth == 0, index, width) for nth, dim in enumerate(axis)]
     if not axis:
         return (0,)
     return (strides[0],) if is_linear(axis, port) else (0, *strides)
@@ -213,8 +213,8 @@ def _strides(axis: Axis, port: int, may_be_dense: bool, index: str, width: int) 
 
 def _divisors(axis: Axis, vector: int, index: str) -> tuple[Divisor, ...]:
     divisors = []
-    for place, dim in enumerate(axis[:-1]):
-        size = dim.size // vector if place == 0 else dim.size
+    for nth, dim in enumerate(axis[:-1]):
+        size = dim.size // vector if nth == 0 else dim.size
         shift = 31 + (size - 1).bit_length()
         magic = (Runtime("u32", ceil_div(1 << shift, size)), Runtime("u32", shift)) if index == "i32" else ()
         divisors.append(Divisor(Runtime(index, size), *magic))

@@ -48,7 +48,7 @@ def packed(
         if len(word.members) == 1:
             return results[word.members[0]]
         narrow = (results[port].to(ports[port].dtype).index for port in word.members)
-        shifted = (graph.add(Step("pack", (index,), word.port.dtype, place)) for place, index in enumerate(narrow))
+        shifted = (graph.add(Step("pack", (index,), word.port.dtype, nth)) for nth, index in enumerate(narrow))
         return functools.reduce(Value.__or__, shifted)
 
     distinct = list(dict.fromkeys(words))
@@ -58,21 +58,26 @@ def packed(
 
 def _words(ports: Sequence[Port], strides: Sequence[Shape], shape: Shape) -> list[_Word]:
     """For each port, the widest word that it fills with others."""
-    places = {pair: place for place, pair in enumerate(zip(ports, strides, strict=True))}
+    numbers = {pair: number for number, pair in enumerate(zip(ports, strides, strict=True))}
 
-    def word_of(place: int) -> _Word:
-        port, own = ports[place], strides[place]
+    def word_of(number: int) -> _Word:
+        port, own = ports[number], strides[number]
         moving = [stride for size, stride in zip(shape, own, strict=True) if size > 1]
         for size, dtype in _WORDS.items():
             count = size // port.dtype.itemsize
             if count < 2 or port.alignment < size or any(stride % count for stride in moving):
                 continue
             first = port.start - port.start % count
-            members = [places.get((port._replace(start=first + index), own), -1) for index in range(count)]
+            members = [numbers.get((port._replace(start=first + index), own), -1) for index in range(count)]
             is_summed = port.is_output and not all(moving)
-            if -1 not in members and place in members and port.dtype != torch.bool and not (is_summed or port.is_index):
+            if (
+                -1 not in members
+                and number in members
+                and port.dtype != torch.bool
+                and not (is_summed or port.is_index)
+            ):
                 wide = port._replace(dtype=dtype, start=first // count)
                 return _Word(wide, tuple(stride // count for stride in own), tuple(members))
-        return _Word(port, own, (place,))
+        return _Word(port, own, (number,))
 
-    return [word_of(place) for place in range(len(ports))]
+    return [word_of(number) for number in range(len(ports))]

@@ -84,8 +84,8 @@ class _Planner:
         self.scratch: list[tuple[int, torch.dtype]] = []
 
     def add(self, work: Work) -> None:
-        statistics = [y for y, (port, _) in enumerate(work.outputs) if port.is_statistic]
-        elements = [y for y in range(len(work.outputs)) if y not in statistics]
+        statistics = [nth for nth, (port, _) in enumerate(work.outputs) if port.is_statistic]
+        elements = [nth for nth in range(len(work.outputs)) if nth not in statistics]
         if any(step.op in REDUCTIONS for step in work.formula.steps):
             return self._add_reductions(work.only(elements + statistics))
         if elements:
@@ -100,8 +100,8 @@ class _Planner:
         tiling = choose_sum(space, self.multiprocessors) if space.summed else choose_map(space)
         if not is_worth_its_partial_sums(space, tiling):
             worst = space.ports[max(space.summed, key=tiling.partial_elements)].tensor
-            apart = [y for y, (port, _) in enumerate(work.outputs) if port.tensor == worst]
-            if others := [y for y in range(len(work.outputs)) if y not in apart]:
+            apart = [nth for nth, (port, _) in enumerate(work.outputs) if port.tensor == worst]
+            if others := [nth for nth in range(len(work.outputs)) if nth not in apart]:
                 # No tile sums this output together with the others. A pass of its own is cheaper than large scratch.
                 self._add_map(work.only(others))
                 return self._add_map(work.only(apart))
@@ -109,7 +109,7 @@ class _Planner:
 
     def _add_reductions(self, work: Work) -> None:
         """Its statistics come after its other outputs."""
-        if summed := [y for y, placed in enumerate(work.outputs) if _is_summed_statistic(placed, work)]:
+        if summed := [nth for nth, placed in enumerate(work.outputs) if _is_summed_statistic(placed, work)]:
             return self._add_summed_statistics(work, summed)
         formula, space = _space(work, self.largest_tile)
         has_elements = not work.outputs[0].port.is_statistic
@@ -122,20 +122,20 @@ class _Planner:
             return self._add_shared_rows(work)
         steps = [index for index, step in enumerate(work.formula.steps) if step.op in REDUCTIONS]
         stored = {index: self._statistic(work, work.formula.steps[index].dtype) for index in steps}
-        statistics = [y for y, (port, _) in enumerate(work.outputs) if port.is_statistic]
-        results = [work.formula.results[y][0] for y in statistics]
-        self.add(work.storing([*results, *stored], [*(work.outputs[y] for y in statistics), *stored.values()]))
+        statistics = [nth for nth, (port, _) in enumerate(work.outputs) if port.is_statistic]
+        results = [work.formula.results[nth][0] for nth in statistics]
+        self.add(work.storing([*results, *stored], [*(work.outputs[nth] for nth in statistics), *stored.values()]))
         self.add(work.reading(stored).only(range(len(work.outputs) - len(statistics))))
 
     def _add_summed_statistics(self, work: Work, summed: Sequence[int]) -> None:
         """Each row stores its own, and another launch adds them up."""
-        stored = {y: self._statistic(work, compute_dtype(work.outputs[y].port.dtype)) for y in summed}
-        self.add(work._replace(outputs=tuple(stored.get(y, placed) for y, placed in enumerate(work.outputs))))
+        stored = {nth: self._statistic(work, compute_dtype(work.outputs[nth].port.dtype)) for nth in summed}
+        self.add(work._replace(outputs=tuple(stored.get(nth, placed) for nth, placed in enumerate(work.outputs))))
         graph = Graph()
-        for y, placed in stored.items():
+        for nth, placed in stored.items():
             copy = graph.finish([[graph.input(placed.port.tensor, placed.port.dtype)]])
             scratch = Placed(Port(placed.port.tensor, placed.port.dtype, False), placed.strides)
-            self.add(work._replace(formula=copy, inputs={copy.inputs[0]: scratch}, outputs=(work.outputs[y],)))
+            self.add(work._replace(formula=copy, inputs={copy.inputs[0]: scratch}, outputs=(work.outputs[nth],)))
 
     def _add_shared_rows(self, work: Work) -> None:
         """For statistics alone. Programs reduce parts of each row, and a second launch reduces their results."""
@@ -240,7 +240,7 @@ def _over_parts(work: Work, parts: Sequence[Placed], count: int) -> Work:
 def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]]) -> Launch:
     """`dims` has the strides of any one scratch tensor and its output."""
     graph, (scratches, outputs) = Graph(), zip(*sums, strict=True)
-    identity = graph.finish([[graph.input(place, scratch.dtype)] for place, scratch in enumerate(scratches)])
+    identity = graph.finish([[graph.input(nth, scratch.dtype)] for nth, scratch in enumerate(scratches)])
     each = tuple(Dim(size, tuple(stride for stride in pair for _ in sums)) for size, pair in dims)
     space = Space((*scratches, *outputs), each)
     tiling = choose_finish(space)
@@ -249,22 +249,22 @@ def _finish(dims: Axis, sums: Sequence[tuple[Port, Port]]) -> Launch:
 
 def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, Axis]:
     """Give a port the strides of a dense scratch tensor. Also returns the space that finishes its sum."""
-    tiles, chunks, batch, kept = programs[:1], programs[1:2], programs[2:], tiling.kept_columns(port)
+    tiles, chunks, batch, kept = programs[:1], programs[1:2], programs[2:], tiling.kept_x_dims(port)
     stored = [
-        *(tiling.columns if kept is None else kept),
-        *(() if (sums_rows := is_constant(tiling.rows, port)) else tiling.rows),
+        *(tiling.x_axis if kept is None else kept),
+        *(() if (sums_over_y := is_constant(tiling.y_axis, port)) else tiling.y_axis),
         *(() if kept is None else tiles),
-        *(chunks if sums_rows else ()),
+        *(chunks if sums_over_y else ()),
         *batch,
     ]
     if stored[0].strides[port]:  # Side by side, the output's dimensions merge, and more sums share a finishing kernel.
         stored.sort(key=lambda dim: not dim.strides[port])
-    steps = {id(dim): length(stored[:place]) for place, dim in enumerate(stored)}
+    steps = {id(dim): length(stored[:nth]) for nth, dim in enumerate(stored)}
 
     def moved(axis: Axis) -> Axis:
         return tuple(
             Dim(dim.size, (*dim.strides[:port], steps.get(id(dim), 0), *dim.strides[port + 1 :])) for dim in axis
         )
 
-    tiling = tiling._replace(batch=moved(batch), rows=moved(tiling.rows), columns=moved(tiling.columns))
+    tiling = tiling._replace(batch=moved(batch), y_axis=moved(tiling.y_axis), x_axis=moved(tiling.x_axis))
     return tiling, moved(programs), merged([Dim(dim.size, (steps[id(dim)], dim.strides[port])) for dim in stored])

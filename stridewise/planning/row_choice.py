@@ -15,12 +15,12 @@ from .tuning import TABLE
 _REGISTER_BYTES = 160 << 10  # of a program, for values that wait for their row's statistics
 _MAX_WARPS = 16
 _WARP_ELEMENTS = 1024  # of a held tile, at most, unless one row has more
-_FEWEST_SHARING = 2  # programs that sum on one multiprocessor, whatever their partial sums cost
-_READ_ONCE_TILE = 1 << 12  # for a row that is read once anyway, and gains nothing from being held
-_MIN_SIDE, _MIN_BOTH_SIDES = 64, 1024  # of a row that fills a program by itself: its innermost dimension, and in all
-_MIN_PEELED = 2048  # elements of a walked row
-_MAX_PEELED_TILE = 1 << 13  # of such a row, which leaves registers for its ends with two programs on a multiprocessor
-_MIN_ROWS = 4  # behind each partial sum
+_MIN_SUMMING_PROGRAMS = 2  # on one multiprocessor, whatever their partial sums cost
+_READ_ONCE_ELEMENTS = 1 << 12  # of the longest held row that is read once anyway, and gains nothing from being held
+_MIN_TWO_SIDED_ELEMENTS, _MIN_INNER_ELEMENTS = 1024, 64  # of a row that fills a program: in all, and in each run
+_MIN_PEELED_ELEMENTS = 2048  # of a walked row
+_PEELED_TILE_ELEMENTS = 1 << 13  # of such a row, which leaves two programs on a multiprocessor registers for its ends
+_MIN_SUMMED_TERMS = 4  # behind each partial sum
 _SHARED_ELEMENTS = 1 << 16  # of a program, above which sharing its rows is worth the extra launches
 
 
@@ -38,45 +38,50 @@ def choose_rows(space: Space, reads: int, multiprocessors: int) -> Tiling | None
 def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> Iterator[Tiling]:
     row = space.reduced
     # Rows that do not lie along memory come many to a tile, so that its accesses do.
-    run = (
+    neighbours = (
         1
         if space.dims[0] is row[0]
         else min(next_power_of_2(kept[0].size), TABLE["walked"].run_bytes // space.itemsize)
     )
     if (
-        run == 1
+        neighbours == 1
         and len(row) > 1
-        and _MIN_SIDE <= row[0].size <= space.largest_tile // 4
-        and length(row) >= _MIN_BOTH_SIDES
+        and _MIN_INNER_ELEMENTS <= row[0].size <= space.largest_tile // 4
+        and length(row) >= _MIN_TWO_SIDED_ELEMENTS
     ):
         yield _on_both_sides(space, kept, reads)
-    walked = _walked(space, kept, run, reads)
-    run = max(1, run // 2) if space.summed else run  # which leaves room for the totals
-    held = _held(space, kept, run, multiprocessors)
+    walked = _walked(space, kept, neighbours, reads)
+    neighbours = max(1, neighbours // 2) if space.summed else neighbours  # which leaves room for the totals
+    held = _held(space, kept, neighbours, multiprocessors)
     is_better_walked = _is_wide(space, walked) and not _is_wide(space, held) and not space.summed
-    whole_rows = run * held.column_tile if held.peeled is None else held.row_tile
+    whole_rows = neighbours * held.x_tile if held.peeled is None else held.y_tile
     if whole_rows <= _capacity(space, held, reads) and not is_better_walked:
         yield held
     yield walked
 
 
-def _held(space: Space, kept: Axis, run: int, multiprocessors: int) -> Tiling:
+def _held(space: Space, kept: Axis, neighbours: int, multiprocessors: int) -> Tiling:
     kind, size = "held_summed" if space.summed else "held", length(space.reduced)
-    rows = summed_by(kept, tuple(space.summed)) or kept
-    columns = side_for(space, size) if run == 1 else max(4, next_power_of_2(size))
-    warps = _held_warps(space, run, columns)
-    area = area_of(kind, space) if space.summed or run > 1 else min(area_of(kind, space), warps * _WARP_ELEMENTS)
-    tile = max(run, area // columns // min(run, 2))
-    tiling = Tiling(kind, without(kept, rows), rows, space.reduced, tile, columns, warps, reduces=(1,))
-    if run == 1 and len(space.reduced) == 1 and not _is_wide(space, tiling) and (unaligned := _held_peeled(space)):
+    y_axis = summed_by(kept, tuple(space.summed)) or kept
+    x_tile = side_for(space, size) if neighbours == 1 else max(4, next_power_of_2(size))
+    warps = _held_warps(space, neighbours, x_tile)
+    area = area_of(kind, space) if space.summed or neighbours > 1 else min(area_of(kind, space), warps * _WARP_ELEMENTS)
+    y_tile = max(neighbours, area // x_tile // min(neighbours, 2))
+    tiling = Tiling(kind, without(kept, y_axis), y_axis, space.reduced, y_tile, x_tile, warps, reduces=(1,))
+    if (
+        neighbours == 1
+        and len(space.reduced) == 1
+        and not _is_wide(space, tiling)
+        and (unaligned := _held_peeled(space))
+    ):
         return unaligned
     if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
-        tiling = tiling._replace(row_tile=max(run, tiling.row_tile // (4 if space.summed else 2)))
+        tiling = tiling._replace(y_tile=max(neighbours, tiling.y_tile // (4 if space.summed else 2)))
     if not space.summed:
         return tiling
-    if tiling.row_tile * tiling.column_tile > _capacity(space, tiling, 2) or tiling.tile_bytes(space) > PREFETCH_BYTES:
-        tiling = tiling._replace(row_tile=max(run, tiling.row_tile // 2))
-    return _with_summing_programs(space, tiling, tiling.row_tile // run, multiprocessors)
+    if tiling.y_tile * tiling.x_tile > _capacity(space, tiling, 2) or tiling.tile_bytes(space) > PREFETCH_BYTES:
+        tiling = tiling._replace(y_tile=max(neighbours, tiling.y_tile // 2))
+    return _with_summing_programs(space, tiling, tiling.y_tile // neighbours, multiprocessors)
 
 
 def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocessors: int) -> Tiling:
@@ -86,54 +91,63 @@ def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocess
     """
     batch = length(tiling.batch)
     programs = min(
-        max(_FEWEST_SHARING * multiprocessors, affordable_parts(space, tiling) * batch), tiling.steps * batch
+        max(_MIN_SUMMING_PROGRAMS * multiprocessors, affordable_parts(space, tiling) * batch), tiling.y_tiles * batch
     )
     affordable = max(1, programs // multiprocessors)
     sharing = 1 << (min(TABLE[tiling.kind].waves, tiling.warps, most, affordable).bit_length() - 1)
-    tiling = tiling._replace(row_tile=tiling.row_tile // sharing, warps=tiling.warps // sharing)
-    parts = min(sharing * multiprocessors // batch, tiling.steps, length(tiling.rows) // _MIN_ROWS)
+    tiling = tiling._replace(y_tile=tiling.y_tile // sharing, warps=tiling.warps // sharing)
+    parts = min(sharing * multiprocessors // batch, tiling.y_tiles, length(tiling.y_axis) // _MIN_SUMMED_TERMS)
     return tiling._replace(parts=max(1, parts))
 
 
 def _held_peeled(space: Space) -> Tiling | None:
-    """Each column of the tile holds the whole vectors of one row."""
+    """At each x the tile holds the whole vectors of one row."""
     size, area = length(space.reduced), area_of("held", space)
-    if space.summed or space.is_small() or size <= 2 * space.lanes:
+    if space.summed or space.is_small() or size <= 2 * space.vector:
         return None
-    side = next_power_of_2(size // space.lanes * space.lanes)
+    side = next_power_of_2(size // space.vector * space.vector)
     warps = _warps(space, max(side, area), 1)
     tiling = Tiling("held", (), space.reduced, space.dims[1:], side, max(1, area // side), warps, 1, reduces=(0,))
     found = peeled(space, tiling)
     return found if found and _is_wide(space, found) else None
 
 
-def _held_warps(space: Space, run: int, columns: int) -> int:
+def _held_warps(space: Space, neighbours: int, x_tile: int) -> int:
     if space.summed:  # These have all of a multiprocessor's registers. More threads would spend more on addresses.
         return TABLE["held_summed"].warps
     # A row that is spread over several warps costs barriers, so it gets as few as its registers allow.
-    is_spread = run > 1 or columns > WARP * space.lanes
-    return _warps(space, run * columns // min(run, 2), 1 if is_spread else TABLE["held"].warps)
+    is_spread = neighbours > 1 or x_tile > WARP * space.vector
+    return _warps(space, neighbours * x_tile // min(neighbours, 2), 1 if is_spread else TABLE["held"].warps)
 
 
-def _walked(space: Space, kept: Axis, run: int, reads: int) -> Tiling:
+def _walked(space: Space, kept: Axis, neighbours: int, reads: int) -> Tiling:
     row, kind = space.reduced, _walking(reads)
     tiling = Tiling(
-        kind, (), row, kept, _walked_area(kind, space) // run, run, TABLE[kind].warps, 1, reduces=(0,), walks=True
+        kind,
+        (),
+        row,
+        kept,
+        _walked_area(kind, space) // neighbours,
+        neighbours,
+        TABLE[kind].warps,
+        1,
+        reduces=(0,),
+        walks=True,
     )
-    may_peel = run == 1 and len(row) == 1 and row[0].size >= _MIN_PEELED and not _is_wide(space, tiling)
-    one_row = tiling._replace(batch=kept, columns=(), row_tile=min(tiling.row_tile, _MAX_PEELED_TILE))
+    may_peel = neighbours == 1 and len(row) == 1 and row[0].size >= _MIN_PEELED_ELEMENTS and not _is_wide(space, tiling)
+    one_row = tiling._replace(batch=kept, x_axis=(), y_tile=min(tiling.y_tile, _PEELED_TILE_ELEMENTS))
     return (may_peel and peeled(space, one_row)) or tiling
 
 
 def _on_both_sides(space: Space, kept: Axis, reads: int) -> Tiling:
     row = space.reduced
-    rows, columns = next_power_of_2(length(row[1:])), next_power_of_2(row[0].size)
-    tiling = Tiling("held", kept, row[1:], row[:1], rows, columns, 1, parts=1, reduces=(0, 1))
-    if rows * columns > _capacity(space, tiling, reads):
+    y_tile, x_tile = next_power_of_2(length(row[1:])), next_power_of_2(row[0].size)
+    tiling = Tiling("held", kept, row[1:], row[:1], y_tile, x_tile, 1, parts=1, reduces=(0, 1))
+    if y_tile * x_tile > _capacity(space, tiling, reads):
         tiling = tiling._replace(
-            kind=(kind := _walking(reads)), row_tile=max(1, _walked_area(kind, space) // columns), walks=True
+            kind=(kind := _walking(reads)), y_tile=max(1, _walked_area(kind, space) // x_tile), walks=True
         )
-    return tiling._replace(warps=_warps(space, tiling.row_tile * columns, TABLE[tiling.kind].warps))
+    return tiling._replace(warps=_warps(space, tiling.y_tile * x_tile, TABLE[tiling.kind].warps))
 
 
 def _walking(reads: int) -> str:
@@ -143,11 +157,11 @@ def _walking(reads: int) -> str:
 
 def _shared(tiling: Tiling, enough: int, multiprocessors: int) -> Tiling:
     """Divide each of a few long rows among several programs."""
-    elements = length(tiling.rows) * tiling.column_tile
+    elements = length(tiling.y_axis) * tiling.x_tile
     if not tiling.walks or tiling.programs >= enough or elements <= _SHARED_ELEMENTS:
         return tiling
     return tiling._replace(
-        parts=min(ceil_div(tiling.steps, 2), TABLE["walked"].waves * multiprocessors // tiling.programs)
+        parts=min(ceil_div(tiling.y_tiles, 2), TABLE["walked"].waves * multiprocessors // tiling.programs)
     )
 
 
@@ -166,7 +180,7 @@ def _capacity(space: Space, tiling: Tiling, reads: int) -> int:
     """The elements that a program can hold. Narrow accesses take registers for their addresses, and a peel more."""
     elements = min(_REGISTER_BYTES // _waiting_bytes(space, range(len(space.ports))), space.largest_tile)
     shares = 3 if tiling.peeled is not None else 1 if _is_wide(space, tiling) else 2
-    return min(elements // shares, _READ_ONCE_TILE if reads == 1 else elements)
+    return min(elements // shares, _READ_ONCE_ELEMENTS if reads == 1 else elements)
 
 
 def _warps(space: Space, area: int, fewest: int) -> int:
@@ -177,6 +191,6 @@ def _warps(space: Space, area: int, fewest: int) -> int:
 def _is_wide(space: Space, tiling: Tiling) -> bool:
     """A wider dtype may take several full accesses for a vector of the narrowest."""
     return all(
-        tiling.access_width(space, port) >= min(space.lanes, VECTOR_BYTES // space.ports[port].dtype.itemsize)
+        tiling.access_width(space, port) >= min(space.vector, VECTOR_BYTES // space.ports[port].dtype.itemsize)
         for port in space.large
     )

@@ -14,7 +14,7 @@ from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
 LARGEST_TILE = 1 << 15  # elements
-_SMALL = 1 << 18  # elements, which are less than a tile for each multiprocessor
+SMALL_SPACE_ELEMENTS = 1 << 18  # which are less than a tile for each multiprocessor
 
 
 class Port(NamedTuple):
@@ -102,7 +102,7 @@ class Space:
 
     def is_small(self) -> bool:
         """Whether the launch costs more than any layout."""
-        return length(self.dims) <= _SMALL
+        return length(self.dims) <= SMALL_SPACE_ELEMENTS
 
     @cached_property
     def large(self) -> list[int]:
@@ -117,6 +117,7 @@ class Space:
 
     @cached_property
     def summed(self) -> list[int]:
+        """The outputs that lack a dimension, and so are summed over it."""
         outputs = (index for index, port in enumerate(self.ports) if port.is_output and not port.is_statistic)
         return [port for port in outputs if not all(dim.strides[port] for dim in self.dims)]
 
@@ -126,7 +127,7 @@ class Space:
         return min(self.ports[port].dtype.itemsize for port in self.large)
 
     @cached_property
-    def lanes(self) -> int:
+    def vector(self) -> int:
         """Neighbouring elements that one thread takes: a vector of the narrowest large tensor."""
         sizes = [self.ports[port].dtype.itemsize for port in self.large]
         return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))

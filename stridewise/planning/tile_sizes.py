@@ -1,4 +1,4 @@
-"""Size the tile for a grouping of dimensions, and keep its accesses wide where rows are not aligned."""
+"""Size the tile for a grouping of dimensions, and keep its accesses wide where runs are not aligned."""
 
 from ..sizes import gcd
 from .code_size import code_size
@@ -6,87 +6,87 @@ from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, lengt
 from .tiling import WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
-STEPS_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
-_LONG = 60  # steps of a formula that keep a thread busy with one vector
-_MAX_PEELED_CODE = 512  # a larger formula is bound by its arithmetic, and a peel would compile it twice
-_MANY_ROWS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
-_MIN_FOLDED_ROWS = 32  # which fill a tile's other side
-_COMMON_SIDE = 64  # of the tile that small spaces share
+TILES_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
+_LONG_FORMULA_STEPS = 60  # which keep a thread busy with one vector
+_MAX_PEELED_CODE_SIZE = 512  # a larger formula is bound by its arithmetic, and a peel would compile it twice
+_MANY_RUNS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
+_MIN_FOLDED_RUNS = 32  # which fill a tile's other side
+_COMMON_SIDE_ELEMENTS = 64  # of the tile that small spaces share
 _ONE_WAVE_ELEMENTS = 1 << 21  # a vector of halves for each thread that an H100 runs at once
 
 
-def tiled(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis, limit: int | None = None) -> Tiling:
-    """Each program gets one tile of rows."""
+def tiled(kind: str, space: Space, batch: Axis, y_axis: Axis, x_axis: Axis, limit: int | None = None) -> Tiling:
+    """Each program gets one tile."""
     tuning, area = TABLE[kind], _area(kind, space)
-    if not rows:
-        return Tiling(kind, batch, rows, columns, 1, area, tuning.warps, limit=limit)
-    rows_inner = space.dims[0] == rows[0]
-    inner, outer = (length(rows), length(columns)) if rows_inner else (length(columns), length(rows))
+    if not y_axis:
+        return Tiling(kind, batch, y_axis, x_axis, 1, area, tuning.warps, limit=limit)
+    is_y_inner = space.dims[0] == y_axis[0]
+    inner, outer = (length(y_axis), length(x_axis)) if is_y_inner else (length(x_axis), length(y_axis))
     # Small tensors share one tile, except for a sum along memory that would then need a second launch.
-    inner_tile, outer_tile = _COMMON_SIDE, _COMMON_SIDE // 2
-    is_long_sum = rows_inner and inner > STEPS_WORTH_A_LAUNCH * inner_tile
+    inner_tile, outer_tile = _COMMON_SIDE_ELEMENTS, _COMMON_SIDE_ELEMENTS // 2
+    is_long_sum = is_y_inner and inner > TILES_WORTH_A_LAUNCH * inner_tile
     padding = _padding(inner, inner_tile) * _padding(outer, outer_tile)
     if is_long_sum or not (space.is_small() and length(space.dims) * padding <= _ONE_WAVE_ELEMENTS):
         inner_tile, outer_tile = _fitted(kind, space, inner, outer)
-    row_tile, column_tile = (inner_tile, outer_tile) if rows_inner else (outer_tile, inner_tile)
-    return Tiling(kind, batch, rows, columns, row_tile, column_tile, tuning.warps, limit=limit)
+    y_tile, x_tile = (inner_tile, outer_tile) if is_y_inner else (outer_tile, inner_tile)
+    return Tiling(kind, batch, y_axis, x_axis, y_tile, x_tile, tuning.warps, limit=limit)
 
 
 def _fitted(kind: str, space: Space, inner: int, outer: int) -> tuple[int, int]:
     """A tile's sides, along memory and across it. What a short side leaves of the area goes to the other."""
     area = _area(kind, space)
-    across = min(next_power_of_2(outer), area // _least_padding(inner, _run(kind, space), 8 * space.lanes))
+    across = min(next_power_of_2(outer), area // _least_padding(inner, _run(kind, space), 8 * space.vector))
     is_one_vector = kind == "map"
     along = min(inner if is_one_vector else side_for(space, inner), area // across)
     return along, min(next_power_of_2(outer), area // along)
 
 
 def filled(space: Space, tiling: Tiling) -> Tiling:
-    """For a tile of one column: a shorter one if the rows fill that better, with fewer warps."""
-    tile = _least_padding(length(tiling.rows), tiling.row_tile, WARP * space.lanes)
-    return tiling._replace(row_tile=tile, warps=max(1, tiling.warps * tile // _area(tiling.kind, space)))
+    """For a tile without an x axis: a shorter one if the runs fill that better, with fewer warps."""
+    tile = _least_padding(length(tiling.y_axis), tiling.y_tile, WARP * space.vector)
+    return tiling._replace(y_tile=tile, warps=max(1, tiling.warps * tile // _area(tiling.kind, space)))
 
 
-def folded(kind: str, space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
-    """Join several rows into one that is a whole number of vectors and, if there are enough, fills whole tiles."""
-    (size, strides), *outer = rows
-    unit = space.lanes * (2 if size >= _MANY_ROWS else 1)
-    factor = unit // gcd(length(columns), unit) if length(columns) % space.lanes else 1
-    fewest = _MANY_ROWS // 4 if batch else _MIN_FOLDED_ROWS  # a batch might otherwise need no partial sums
-    while not _fills(length(columns) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
-        if size % (2 * factor) and (outer or not size % unit):  # a last row that is cut short costs registers
+def folded(kind: str, space: Space, batch: Axis, y_axis: Axis, x_axis: Axis) -> Tiling | None:
+    """Join several runs into one that is a whole number of vectors and, if there are enough, fills whole tiles."""
+    (size, strides), *outer = y_axis
+    unit = space.vector * (2 if size >= _MANY_RUNS else 1)
+    factor = unit // gcd(length(x_axis), unit) if length(x_axis) % space.vector else 1
+    fewest = _MANY_RUNS // 4 if batch else _MIN_FOLDED_RUNS  # a batch might otherwise need no partial sums
+    while not _fills(length(x_axis) * factor, _run(kind, space)) and size >= 2 * factor * fewest:
+        if size % (2 * factor) and (outer or not size % unit):  # a last run that is cut short costs registers
             break
         factor *= 2
     if factor == 1 or size < factor or (size % factor and outer):
         return None
     fewer = Dim(ceil_div(size, factor), tuple(stride * factor for stride in strides))
-    limit = size * length(columns) if size % factor else None
-    return tiled(kind, space, batch, (fewer, *outer), (*columns, Dim(factor, strides)), limit)
+    limit = size * length(x_axis) if size % factor else None
+    return tiled(kind, space, batch, (fewer, *outer), (*x_axis, Dim(factor, strides)), limit)
 
 
 def peeled(space: Space, tiling: Tiling) -> Tiling | None:
-    """Leave the tiles the whole vectors of each run of the innermost dimension, which must be their rows."""
+    """Leave the tiles the whole vectors of each run of the innermost dimension, which must be their y axis."""
     lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
-    if tiling.rows[0].strides[lead] != 1 or code_size(space.steps) > _MAX_PEELED_CODE:
+    if tiling.y_axis[0].strides[lead] != 1 or code_size(space.steps) > _MAX_PEELED_CODE_SIZE:
         return None
-    return tiling._replace(peeled=lead, grain=space.lanes)
+    return tiling._replace(peeled=lead, peel_width=space.vector)
 
 
 def shifted(kind: str, space: Space) -> Tiling | None:
-    """Each row of a tile holds a run of the innermost dimension, and the rest of its first and last vectors."""
-    columns, rows, lead, lanes = space.dims[:1], space.dims[1:], space.large[0], space.lanes
-    if not rows or not is_linear(rows, lead) or columns[0].strides[lead] != 1:
+    """At each y a tile holds one run, and the rest of its first and last vectors."""
+    x_axis, y_axis, lead, vector = space.dims[:1], space.dims[1:], space.large[0], space.vector
+    if not y_axis or not is_linear(y_axis, lead) or x_axis[0].strides[lead] != 1:
         return None
-    if not 2 * lanes < columns[0].size <= rows[0].strides[lead]:
+    if not 2 * vector < x_axis[0].size <= y_axis[0].strides[lead]:
         return None
-    # What a program keeps for each column is shifted once, so all of its tiles must shift alike.
-    keeps = any(is_constant(rows, port) and not is_constant(columns, port) for port in range(len(space.ports)))
-    reach, area = columns[0].size + lanes, _area(kind, space)
-    fewest = lanes if keeps else 1
-    # A row may span several tiles, which overlap by at most a sixteenth.
-    tile = min(side_for(space, reach), max(area // fewest, 16 * lanes))
-    tiling = Tiling(kind, (), rows, columns, max(fewest, area // tile), tile, TABLE[kind].warps)
-    tiling = tiling._replace(shifted=lead, overlap=lanes)
+    # What a program keeps for each x is shifted once, so all of its tiles must shift alike.
+    keeps = any(is_constant(y_axis, port) and not is_constant(x_axis, port) for port in range(len(space.ports)))
+    reach, area = x_axis[0].size + vector, _area(kind, space)
+    fewest = vector if keeps else 1
+    # A run may span several tiles, which overlap by at most a sixteenth.
+    tile = min(side_for(space, reach), max(area // fewest, 16 * vector))
+    tiling = Tiling(kind, (), y_axis, x_axis, max(fewest, area // tile), tile, TABLE[kind].warps)
+    tiling = tiling._replace(shifted=lead, overlap=vector)
     return tiling if all(tiling.access_width(space, port) > 1 for port in space.large) else None
 
 
@@ -95,21 +95,21 @@ def side_for(space: Space, size: int) -> int:
     return max(16 if space.is_small() else 4, next_power_of_2(size))
 
 
-def deepened(space: Space, batch: Axis, rows: Axis, columns: Axis) -> Tiling | None:
-    """Add a piece of the innermost dimension, which is in none of these groups, to the columns."""
+def deepened(space: Space, batch: Axis, y_axis: Axis, x_axis: Axis) -> Tiling | None:
+    """Add a piece of the innermost dimension, which is in none of these groups, to the x axis."""
     (size, strides), area = space.dims[0], _area("sum_across", space)
-    depth = gcd(size, min(max(area // next_power_of_2(length(columns)), 4 * space.lanes), area // 2))
+    depth = gcd(size, min(max(area // next_power_of_2(length(x_axis)), 4 * space.vector), area // 2))
     if depth == 1:
         return None
-    columns = (Dim(depth, strides), *columns)
+    x_axis = (Dim(depth, strides), *x_axis)
     batch = merged((Dim(size // depth, tuple(stride * depth for stride in strides)), *batch))
-    tile = min(area, next_power_of_2(length(columns)))
-    return Tiling("sum_across", batch, rows, columns, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
+    tile = min(area, next_power_of_2(length(x_axis)))
+    return Tiling("sum_across", batch, y_axis, x_axis, area // tile, tile, TABLE["sum_across"].warps, depth=depth)
 
 
 def area_of(kind: str, space: Space, shares: int = 1) -> int:
     """The elements of a tile, where each thread takes one of so many shares of the table's vectors."""
-    return min(TABLE[kind].warps * WARP * space.lanes * max(1, TABLE[kind].vectors // shares), space.largest_tile)
+    return min(TABLE[kind].warps * WARP * space.vector * max(1, TABLE[kind].vectors // shares), space.largest_tile)
 
 
 def _area(kind: str, space: Space) -> int:
@@ -118,7 +118,7 @@ def _area(kind: str, space: Space) -> int:
     shares = ceil_div(len(space.large) + len(space.summed), 4)
     if space.summed:  # its totals are as large as the tile, so take only what keeps memory busy
         shares = max(shares, sum(not space.ports[port].is_output for port in space.large))
-    return area_of(kind, space, TABLE[kind].vectors if len(space.steps) > _LONG else shares)
+    return area_of(kind, space, TABLE[kind].vectors if len(space.steps) > _LONG_FORMULA_STEPS else shares)
 
 
 def _least_padding(size: int, largest: int, smallest: int) -> int:
@@ -139,4 +139,4 @@ def _padding(size: int, tile: int) -> float:
 
 def _run(kind: str, space: Space) -> int:
     """The longest side of a tile along memory."""
-    return min(_area(kind, space), TABLE[kind].run_bytes * space.lanes // VECTOR_BYTES)
+    return min(_area(kind, space), TABLE[kind].run_bytes * space.vector // VECTOR_BYTES)

@@ -9,7 +9,7 @@ from ..formula.reductions import REDUCTIONS, for_evaluation, of_pieces
 from ..formula.shapes import Shape, dense_strides, statistics_shape
 from .space import VECTOR_BYTES, Port
 
-_ANY_ALIGNMENT = 256  # of an index, which has no address
+_INDEX_ALIGNMENT_BYTES = 256  # an index has no address, so any would do
 
 
 class Memory(NamedTuple):
@@ -20,6 +20,8 @@ class Memory(NamedTuple):
 
 
 class Placed(NamedTuple):
+    """A port with its position in memory."""
+
     port: Port
     strides: Shape  # over the work's shape
 
@@ -53,7 +55,7 @@ class Work(NamedTuple):
             if step.op == "input" and step.detail[0] == INDEX:
                 offset, strides = call.indices[step.detail[1]]
                 ports[step.detail] = Placed(
-                    Port(count, step.dtype, False, _ANY_ALIGNMENT, offset, is_index=True), strides
+                    Port(count, step.dtype, False, _INDEX_ALIGNMENT_BYTES, offset, is_index=True), strides
                 )
         return cls(formula, call.shape, call.reduced, ports, outputs)
 
@@ -73,7 +75,7 @@ class Work(NamedTuple):
     def only(self, outputs: Sequence[int]) -> "Work":
         if list(outputs) == list(range(len(self.outputs))):
             return self
-        return self.storing([self.formula.results[y][0] for y in outputs], [self.outputs[y] for y in outputs])
+        return self.storing([self.formula.results[nth][0] for nth in outputs], [self.outputs[nth] for nth in outputs])
 
     def storing(self, steps: Sequence[int], outputs: Sequence[Placed]) -> "Work":
         """The work that gives these steps of its formula."""
