@@ -88,9 +88,8 @@ def _load_and_reduce(
     known: Known, layouts: tl.tuple, tile: Tile, count: tl.tensor, row_pass: RowPass, sides: tl.tuple
 ) -> tl.tuple:
     program, fixed, scalars, statistics = known
-    return _reduce_tiles(
-        (load_tile(program, layouts, fixed, tile),), (tile.mask,), count, scalars, statistics, row_pass, sides
-    )
+    values = load_tile(program, layouts, fixed, tile)
+    return _reduce_tiles((values,), (tile.mask,), count, scalars, statistics, row_pass, sides)
 
 
 @device_function
@@ -143,7 +142,8 @@ def _reduce_tiles(
                 term = row_pass.terms[t].exp(term - totals[t - 1])
             own += (term,)
         if row_pass.terms[t].kind == "count":
-            total = _as_statistic(count, masks[0], row_pass.terms[t].dtype, SIDE)
+            zeros = tl.zeros((1, masks[0].shape[1] if SIDE == 0 else 1), row_pass.terms[t].dtype)
+            total = count.to(zeros.dtype) + zeros
         elif row_pass.terms[t].kind == "centre":
             total, squares = _moments(own, masks, totals[t - 1], SIDE)
         elif row_pass.terms[t].kind == "squares":
@@ -152,11 +152,6 @@ def _reduce_tiles(
             total = _total(own, masks, row_pass.terms[t].kind, row_pass.terms[t].identity, SIDE)
         totals += (total,)
     return totals
-
-
-@device_function
-def _as_statistic(x: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
-    return x.to(DTYPE) + tl.zeros((1, mask.shape[1] if SIDE == 0 else 1), DTYPE)
 
 
 @device_function

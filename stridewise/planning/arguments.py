@@ -136,15 +136,13 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
     accesses = tuple(tiling.access_width(space, port) for port in ports)
     peel = None if tiling.peeled is None else Peel(tiling.peeled, tiling.peel_width, accesses, tiling.edge_height)
     widths = (1,) * len(ports) if peel else accesses  # only the kernel's own arithmetic aligns a peeled start
-    ragged = None
+    ragged, is_shifted = None, tiling.shifted is not None
     if tiling.shifted is not None:
         stride = Runtime(index, tiling.y_axis[0].strides[tiling.shifted] % space.vector)
         ragged = Ragged(space.vector, True, stride, 0)
     elif tiling.limit is not None:
-        ragged = Ragged(
-            space.vector, False, 0, Runtime(index, length(tiling.y_axis) * length(tiling.x_axis) - tiling.limit)
-        )
-    is_shifted = ragged is not None and ragged.is_shifted
+        shortfall = length(tiling.y_axis) * length(tiling.x_axis) - tiling.limit
+        ragged = Ragged(space.vector, False, 0, Runtime(index, shortfall))
 
     def layout(port: int) -> Layout:
         start, width = space.ports[port].start, widths[port]
@@ -174,11 +172,7 @@ def geometry(space: Space, tiling: Tiling, programs: Axis) -> Geometry:
 
     def tile_axis(axis: Axis, tile: int, step: int) -> TileAxis:
         size, multiple, vector = length(axis), 1, 1
-        if (
-            axis
-            and not is_shifted
-            and any(stride == 1 and width > 1 for stride, width in zip(axis[0].strides, widths, strict=True))
-        ):
+        if axis and not is_shifted and any(axis[0].strides[p] == 1 and widths[p] > 1 for p in ports):
             multiple = gcd(size, max(widths)) if tiling.limit is None else 1  # a limit has masks of its own
             vector = gcd(axis[0].size, space.vector, tile) if len(axis) > 1 else 1
             # Coordinates that are found once for every y, or in a short launch, are not worth another kernel.

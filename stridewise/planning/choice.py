@@ -24,70 +24,69 @@ _LONG_RUN_ELEMENTS = 2048  # which fill a program
 
 
 def choose_map(space: Space) -> Tiling:
-    dims, count = space.dims, length(space.dims)
-    if not space.is_small() and len(dims) > 1:
-        for port in space.large:
-            across = next((dim for dim in dims[1:] if dim.strides[port] == 1), None)
-            if (
-                across
-                and dims[0].strides[port] > 1
-                and across.size >= space.vector
-                and across.size * dims[0].size >= _MIN_PLANE_ELEMENTS
-            ):
-                return tiled("transpose", space, without(dims[1:], (across,)), (across,), dims[:1])
-        broadcast = [port for port in range(len(space.ports)) if not is_linear(dims, port)]
-        if dims[0].size % space.vector and dims[-1].size >= 64 and all(is_constant(dims[-1:], p) for p in broadcast):
-            # Finding a small operand's elements one by one is dear, so several runs share the work.
-            grouping = ((), dims[-1:], dims[:-1])
-            return folded("folded_broadcast", space, *grouping) or tiled("folded_broadcast", space, *grouping)
-        (width, strides), vector = dims[0], space.vector
-        shared = tuple(port for port in broadcast if strides[port] and port not in space.large)
-        y_axis = summed_by(dims, shared)
-        if (
-            width % vector == 0
-            and len(shared) > 1
-            and length(y_axis) >= _MIN_SHARING_RUNS
-            and length(dims) >= _MIN_PLANE_ELEMENTS * length(y_axis)
-        ):
-            # Loaded again for each run, such operands as a rotary's cos and sin would double the requests.
-            return tiled("repeat", space, (), y_axis, without(dims, y_axis))
-        along_run = sum(strides[port] == 0 for port in broadcast)  # operands that do not change
-        if width >= _LONG_RUN_ELEMENTS and along_run > (width % vector == 0):
-            # A program stays within one run, and loads those operands once.
-            tiling = tiled("run", space, dims[1:], dims[:1], ())
-            return (width % vector and peeled(space, filled(space, tiling))) or tiling
-        if width % vector == 0 and along_run:
-            # Each vector gets a y of its own, so that an operand that is constant along it is loaded once.
-            vectors = Dim(width // vector, tuple(stride * vector for stride in strides))
-            return tiled("map", space, (), merged((vectors, *dims[1:])), (Dim(vector, strides),))
-    return tiled("map", space, (), (), dims, count if count % space.vector else None)
+    count = length(space.dims)
+    special = not space.is_small() and len(space.dims) > 1 and (_transposing(space) or _broadcasting(space))
+    return special or tiled("map", space, (), (), space.dims, count if count % space.vector else None)
+
+
+def _transposing(space: Space) -> Tiling | None:
+    """For a large tensor that lies in another order than the space."""
+    inner, rest = space.dims[0], space.dims[1:]
+    for port in space.large:
+        own = next((dim for dim in rest if dim.strides[port] == 1), None)
+        if own and inner.strides[port] > 1 and own.size >= max(space.vector, _MIN_PLANE_ELEMENTS / inner.size):
+            return tiled("transpose", space, without(rest, (own,)), (own,), (inner,))
+    return None
+
+
+def _broadcasting(space: Space) -> Tiling | None:
+    """For operands that one flat index would load again and again."""
+    dims, vector, (width, strides) = space.dims, space.vector, space.dims[0]
+    broadcast = [port for port in range(len(space.ports)) if not is_linear(dims, port)]
+    if width % vector and dims[-1].size >= 64 and all(is_constant(dims[-1:], port) for port in broadcast):
+        # Finding a small operand's elements one by one is dear, so several runs share the work.
+        grouping = ((), dims[-1:], dims[:-1])
+        return folded("folded_broadcast", space, *grouping) or tiled("folded_broadcast", space, *grouping)
+    shared = tuple(port for port in broadcast if strides[port] and port not in space.large)
+    y_axis = summed_by(dims, shared)
+    is_worth_sharing = _MIN_SHARING_RUNS <= length(y_axis) <= length(dims) // _MIN_PLANE_ELEMENTS
+    if width % vector == 0 and len(shared) > 1 and is_worth_sharing:
+        # Loaded again for each run, such operands as a rotary's cos and sin would double the requests.
+        return tiled("repeat", space, (), y_axis, without(dims, y_axis))
+    along_run = sum(strides[port] == 0 for port in broadcast)  # operands that do not change
+    if width >= _LONG_RUN_ELEMENTS and along_run > (width % vector == 0):
+        # A program stays within one run, and loads those operands once.
+        tiling = tiled("run", space, dims[1:], dims[:1], ())
+        return (width % vector and peeled(space, filled(space, tiling))) or tiling
+    if width % vector or not along_run:
+        return None
+    # Each vector gets a y of its own, so that an operand that is constant along it is loaded once.
+    vectors = Dim(width // vector, tuple(stride * vector for stride in strides))
+    return tiled("map", space, (), merged((vectors, *dims[1:])), (Dim(vector, strides),))
 
 
 def choose_sum(space: Space, multiprocessors: int) -> Tiling:
     candidates = [_divided(space, tiling, multiprocessors) for tiling in _sum_candidates(space)]
-    if space.is_small():
-        return min(candidates, key=lambda tiling: _partial_bytes(space, tiling))
-    return min(candidates, key=lambda tiling: _cost(space, tiling))
+    cost = _partial_bytes if space.is_small() else _cost
+    return min(candidates, key=lambda tiling: cost(space, tiling))
 
 
 def choose_finish(space: Space) -> Tiling:
     """Sum partial sums in one launch. All formulas share its three kernels."""
     y_axis = summed_by(space.dims, (-1,))
     x_axis = without(space.dims, y_axis) or (Dim(1, (1,) * len(space.ports)),)  # one sum needs no kernel of its own
-    tuning = TABLE["finish"]
-    area, run = area_of("finish", space), tuning.run_bytes // space.itemsize
+    area, run = area_of("finish", space), TABLE["finish"].run_bytes // space.itemsize
     parts, width = length(y_axis), run
     if parts <= 2 * _FEW_PARTIAL_SUMS and length(x_axis) > _MANY_SUMS:
         width = area // _FEW_PARTIAL_SUMS
     elif parts > 4 * max(length(x_axis), area // run):  # narrow tiles give enough programs
         width = 1
-    return Tiling("finish", (), y_axis, x_axis, area // width, width, tuning.warps, parts=1)
+    return Tiling("finish", (), y_axis, x_axis, area // width, width, TABLE["finish"].warps, parts=1)
 
 
 def is_worth_its_partial_sums(space: Space, tiling: Tiling) -> bool:
-    return all(
-        tiling.partial_elements(port) <= max(length(space.dims) // 3, _FREE_SCRATCH_ELEMENTS) for port in space.summed
-    )
+    most = max(length(space.dims) // 3, _FREE_SCRATCH_ELEMENTS)
+    return all(tiling.partial_elements(port) <= most for port in space.summed)
 
 
 def affordable_parts(space: Space, tiling: Tiling, free_bytes: int = 0) -> int:
@@ -121,7 +120,7 @@ def _sum_candidates(space: Space) -> Iterator[Tiling]:
         inside = tuple(itertools.takewhile(lambda dim, first=y_axis[0]: dim is not first, dims))  # type: ignore[misc]
         may_fold = bool(inside) and not others and not space.is_small()
         fold = folded("sum_across", space, without(rest, inside), y_axis, inside) if may_fold else None
-        if fold and fold.is_any_wide(space):
+        if fold and any(fold.access_width(space, port) > 1 for port in space.large):
             yield fold
             if inside[0].size % space.vector == 0:  # it is as wide as those below, and spares their narrower tiles
                 continue

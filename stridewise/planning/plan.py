@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..formula.call import Call
+from ..formula.call import Call, resized
 from ..formula.dtypes import compute_dtype
 from ..formula.graph import Formula, Graph, Value
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import dimension_order, row_shape
 from .arguments import Geometry, geometry, program_axis
 from .choice import choose_finish, choose_map, choose_sum, is_worth_its_partial_sums
-from .packing import packed
 from .passes import Pass, passes
 from .row_choice import choose_rows
 from .space import LARGEST_TILE, Axis, Dim, Port, Space, is_constant, length, merged
@@ -60,20 +59,8 @@ def plan(call: Call, memory: Sequence[Memory | None], multiprocessors: int, larg
         return Plan()
     planner, work = _Planner(len(memory), multiprocessors, largest_tile), Work.of(call, memory)
     planner.add(work)
-    floor = sum(_bytes(placed, work.shape) for placed in work.placed)
+    floor = sum(placed.elements(work.shape) * placed.port.dtype.itemsize for placed in work.placed)
     return Plan(tuple(planner.launches), tuple(planner.scratch), planner.bytes, floor)
-
-
-def _bytes(placed: Placed, shape: Sequence[int]) -> int:
-    count = math.prod([size for size, stride in zip(shape, placed.strides, strict=True) if stride])
-    return 0 if placed.port.is_index else count * placed.port.dtype.itemsize
-
-
-def _space(work: Work, largest_tile: int) -> tuple[Formula, Space]:
-    formula, (ports, strides) = work.formula, zip(*work.placed, strict=True)
-    if len({port.tensor for port in ports}) < len(ports):
-        formula, ports, strides = packed(formula, work.scalars, ports, strides, work.shape)  # type: ignore[assignment]
-    return formula, Space.of(work.shape, ports, strides, formula.steps, work.reduced, largest_tile)
 
 
 class _Planner:
@@ -96,7 +83,7 @@ class _Planner:
             self._add_map(work._replace(shape=work.statistics_shape, reduced=(), outputs=outputs))
 
     def _add_map(self, work: Work) -> None:
-        formula, space = _space(work, self.largest_tile)
+        formula, space = work.space(self.largest_tile)
         tiling = choose_sum(space, self.multiprocessors) if space.summed else choose_map(space)
         if not is_worth_its_partial_sums(space, tiling):
             worst = space.ports[max(space.summed, key=tiling.partial_elements)].tensor
@@ -111,7 +98,7 @@ class _Planner:
         """Its statistics come after its other outputs."""
         if summed := [nth for nth, placed in enumerate(work.outputs) if _is_summed_statistic(placed, work)]:
             return self._add_summed_statistics(work, summed)
-        formula, space = _space(work, self.largest_tile)
+        formula, space = work.space(self.largest_tile)
         has_elements = not work.outputs[0].port.is_statistic
         picking = _picking_passes(formula, work) if len(space.reduced) == 1 else passes(formula)
         reads = sum(row_pass.position is None for row_pass in picking) + has_elements
@@ -143,7 +130,7 @@ class _Planner:
         steps, count = [term.step for term in first.terms], math.prod(work.statistics_shape)
         dtypes = [work.formula.steps[step].dtype for step in steps]
         partial = work.storing(steps, parts := [self._statistic(work, dtype) for dtype in dtypes])
-        formula, space = _space(partial, self.largest_tile)
+        formula, space = partial.space(self.largest_tile)
         tiling = choose_rows(space, 1, self.multiprocessors)
         if not (tiling and tiling.shares_rows):  # the tensors that this pass reads lie otherwise
             self.add(partial)
@@ -196,19 +183,13 @@ class _Planner:
 
 
 def _is_summed_statistic(placed: Placed, work: Work) -> bool:
-    return placed.port.is_statistic and any(
-        size > 1 and not stride for size, stride in zip(work.statistics_shape, placed.strides, strict=True)
-    )
+    return placed.port.is_statistic and placed.elements(work.shape) < math.prod(work.statistics_shape)
 
 
 def _picking_passes(formula: Formula, work: Work) -> tuple[Pass, ...]:
     moving = (key for key, (_, strides) in work.inputs.items() if any(strides[dim] for dim in work.reduced))
-    row = row_shape(work.shape, work.reduced)
-    counting = (
-        key
-        for key, (port, strides) in work.inputs.items()
-        if port.is_index and not port.start and strides == moving_strides(row)
-    )
+    indices = ((key, strides) for key, (port, strides) in work.inputs.items() if port.is_index and not port.start)
+    counting = (key for key, strides in indices if strides == moving_strides(row_shape(work.shape, work.reduced)))
     return passes(formula, frozenset(moving), frozenset(counting))
 
 
@@ -262,9 +243,7 @@ def _redirect(tiling: Tiling, programs: Axis, port: int) -> tuple[Tiling, Axis, 
     steps = {id(dim): length(stored[:nth]) for nth, dim in enumerate(stored)}
 
     def moved(axis: Axis) -> Axis:
-        return tuple(
-            Dim(dim.size, (*dim.strides[:port], steps.get(id(dim), 0), *dim.strides[port + 1 :])) for dim in axis
-        )
+        return tuple(Dim(dim.size, resized(dim.strides, port, steps.get(id(dim), 0))) for dim in axis)
 
     tiling = tiling._replace(batch=moved(batch), y_axis=moved(tiling.y_axis), x_axis=moved(tiling.x_axis))
     return tiling, moved(programs), merged([Dim(dim.size, (steps[id(dim)], dim.strides[port])) for dim in stored])

@@ -38,17 +38,10 @@ def choose_rows(space: Space, reads: int, multiprocessors: int) -> Tiling | None
 def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> Iterator[Tiling]:
     row = space.reduced
     # Rows that do not lie along memory come many to a tile, so that its accesses do.
-    neighbours = (
-        1
-        if space.dims[0] is row[0]
-        else min(next_power_of_2(kept[0].size), TABLE["walked"].run_bytes // space.itemsize)
-    )
-    if (
-        neighbours == 1
-        and len(row) > 1
-        and _MIN_INNER_ELEMENTS <= row[0].size <= space.largest_tile // 4
-        and length(row) >= _MIN_TWO_SIDED_ELEMENTS
-    ):
+    along_memory = TABLE["walked"].run_bytes // space.itemsize
+    neighbours = 1 if space.dims[0] is row[0] else min(next_power_of_2(kept[0].size), along_memory)
+    has_long_runs = neighbours == 1 and len(row) > 1 and _MIN_INNER_ELEMENTS <= row[0].size <= space.largest_tile // 4
+    if has_long_runs and length(row) >= _MIN_TWO_SIDED_ELEMENTS:
         yield _on_both_sides(space, kept, reads)
     walked = _walked(space, kept, neighbours, reads)
     neighbours = max(1, neighbours // 2) if space.summed else neighbours  # which leaves room for the totals
@@ -68,14 +61,10 @@ def _held(space: Space, kept: Axis, neighbours: int, multiprocessors: int) -> Ti
     area = area_of(kind, space) if space.summed or neighbours > 1 else min(area_of(kind, space), warps * _WARP_ELEMENTS)
     y_tile = max(neighbours, area // x_tile // min(neighbours, 2))
     tiling = Tiling(kind, without(kept, y_axis), y_axis, space.reduced, y_tile, x_tile, warps, reduces=(1,))
-    if (
-        neighbours == 1
-        and len(space.reduced) == 1
-        and not _is_wide(space, tiling)
-        and (unaligned := _held_peeled(space))
-    ):
+    is_wide = _is_wide(space, tiling)
+    if neighbours == 1 and len(space.reduced) == 1 and not is_wide and (unaligned := _held_peeled(space)):
         return unaligned
-    if len(space.reduced) > 1 or not _is_wide(space, tiling):  # addresses take registers too
+    if len(space.reduced) > 1 or not is_wide:  # addresses take registers too
         tiling = tiling._replace(y_tile=max(neighbours, tiling.y_tile // (4 if space.summed else 2)))
     if not space.summed:
         return tiling
@@ -90,10 +79,8 @@ def _with_summing_programs(space: Space, tiling: Tiling, most: int, multiprocess
     Each sums over many tiles. There are never more than run at once, or the last would take as long again.
     """
     batch = length(tiling.batch)
-    programs = min(
-        max(_MIN_SUMMING_PROGRAMS * multiprocessors, affordable_parts(space, tiling) * batch), tiling.y_tiles * batch
-    )
-    affordable = max(1, programs // multiprocessors)
+    programs = max(_MIN_SUMMING_PROGRAMS * multiprocessors, affordable_parts(space, tiling) * batch)
+    affordable = max(1, min(programs, tiling.y_tiles * batch) // multiprocessors)
     sharing = 1 << (min(TABLE[tiling.kind].waves, tiling.warps, most, affordable).bit_length() - 1)
     tiling = tiling._replace(y_tile=tiling.y_tile // sharing, warps=tiling.warps // sharing)
     parts = min(sharing * multiprocessors // batch, tiling.y_tiles, length(tiling.y_axis) // _MIN_SUMMED_TERMS)
@@ -121,19 +108,8 @@ def _held_warps(space: Space, neighbours: int, x_tile: int) -> int:
 
 
 def _walked(space: Space, kept: Axis, neighbours: int, reads: int) -> Tiling:
-    row, kind = space.reduced, _walking(reads)
-    tiling = Tiling(
-        kind,
-        (),
-        row,
-        kept,
-        _walked_area(kind, space) // neighbours,
-        neighbours,
-        TABLE[kind].warps,
-        1,
-        reduces=(0,),
-        walks=True,
-    )
+    row, (kind, area) = space.reduced, _walking(space, reads)
+    tiling = Tiling(kind, (), row, kept, area // neighbours, neighbours, TABLE[kind].warps, 1, reduces=(0,), walks=True)
     may_peel = neighbours == 1 and len(row) == 1 and row[0].size >= _MIN_PEELED_ELEMENTS and not _is_wide(space, tiling)
     one_row = tiling._replace(batch=kept, x_axis=(), y_tile=min(tiling.y_tile, _PEELED_TILE_ELEMENTS))
     return (may_peel and peeled(space, one_row)) or tiling
@@ -144,15 +120,15 @@ def _on_both_sides(space: Space, kept: Axis, reads: int) -> Tiling:
     y_tile, x_tile = next_power_of_2(length(row[1:])), next_power_of_2(row[0].size)
     tiling = Tiling("held", kept, row[1:], row[:1], y_tile, x_tile, 1, parts=1, reduces=(0, 1))
     if y_tile * x_tile > _capacity(space, tiling, reads):
-        tiling = tiling._replace(
-            kind=(kind := _walking(reads)), y_tile=max(1, _walked_area(kind, space) // x_tile), walks=True
-        )
+        kind, area = _walking(space, reads)
+        tiling = tiling._replace(kind=kind, y_tile=max(1, area // x_tile), walks=True)
     return tiling._replace(warps=_warps(space, tiling.y_tile * x_tile, TABLE[tiling.kind].warps))
 
 
-def _walking(reads: int) -> str:
-    """A row that is read again gets a large program, so that few rows compete for the cache."""
-    return "walked" if reads == 1 else "rewalked"
+def _walking(space: Space, reads: int) -> tuple[str, int]:
+    """The kind and a tile's area. A row that is read again gets a large program, so few rows compete for the cache."""
+    kind = "walked" if reads == 1 else "rewalked"
+    return kind, area_of(kind, space, next_power_of_2(sum(not space.ports[port].is_output for port in space.large)))
 
 
 def _shared(tiling: Tiling, enough: int, multiprocessors: int) -> Tiling:
@@ -160,25 +136,20 @@ def _shared(tiling: Tiling, enough: int, multiprocessors: int) -> Tiling:
     elements = length(tiling.y_axis) * tiling.x_tile
     if not tiling.walks or tiling.programs >= enough or elements <= _SHARED_ELEMENTS:
         return tiling
-    return tiling._replace(
-        parts=min(ceil_div(tiling.y_tiles, 2), TABLE["walked"].waves * multiprocessors // tiling.programs)
-    )
+    wanted = TABLE["walked"].waves * multiprocessors // tiling.programs
+    return tiling._replace(parts=min(wanted, ceil_div(tiling.y_tiles, 2)))
 
 
-def _walked_area(kind: str, space: Space) -> int:
-    return area_of(kind, space, next_power_of_2(sum(not space.ports[port].is_output for port in space.large)))
-
-
-def _waiting_bytes(space: Space, ports: range | list[int]) -> int:
+def _waiting_bytes(space: Space, ports: list[int]) -> int:
     """For each element of a tile, the registers that these inputs and all totals take."""
-    inputs = [port for port in ports if not (space.ports[port].is_output or space.ports[port].is_index)]
+    inputs = [port for port in ports if port in space.loaded]
     count = sum(space.reduced[0].strides[port] != 0 for port in inputs + space.summed)
     return max(1, count) * max(4, *(space.ports[port].dtype.itemsize for port in space.large))
 
 
 def _capacity(space: Space, tiling: Tiling, reads: int) -> int:
     """The elements that a program can hold. Narrow accesses take registers for their addresses, and a peel more."""
-    elements = min(_REGISTER_BYTES // _waiting_bytes(space, range(len(space.ports))), space.largest_tile)
+    elements = min(_REGISTER_BYTES // _waiting_bytes(space, space.loaded), space.largest_tile)
     shares = 3 if tiling.peeled is not None else 1 if _is_wide(space, tiling) else 2
     return min(elements // shares, _READ_ONCE_ELEMENTS if reads == 1 else elements)
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from ..formula.graph import Step
-from ..formula.shapes import Shape, dimension_order
 
 VECTOR_BYTES = 16
 LARGEST_TILE = 1 << 15  # elements
@@ -77,29 +76,6 @@ class Space:
     reduced: Axis = ()  # those of `dims` that make up a row of its reductions
     largest_tile: int = LARGEST_TILE  # less where the device's shared memory requires it
 
-    @classmethod
-    def of(
-        cls,
-        shape: Shape,
-        ports: Sequence[Port],
-        strides: Sequence[Shape],
-        steps: Sequence[Step],
-        reduced: Sequence[int],
-        largest_tile: int = LARGEST_TILE,
-    ) -> "Space":
-        def importance(port: int) -> tuple[int, bool]:
-            count = math.prod(n for n, stride in zip(shape, strides[port], strict=True) if stride)
-            return 0 if ports[port].is_index else count, ports[port].is_output
-
-        deciding = sorted(range(len(ports)), key=importance, reverse=True)
-        order = [dim for dim in dimension_order(shape, [strides[port] for port in deciding]) if shape[dim] > 1]
-        dims: Axis = ()
-        row: Axis = ()
-        for in_row, run in itertools.groupby(order, lambda dim: dim - len(shape) in reduced):
-            found = merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in run])
-            dims, row = dims + found, row + found * in_row
-        return cls(tuple(ports), dims, tuple(steps), row, largest_tile)
-
     def is_small(self) -> bool:
         """Whether the launch costs more than any layout."""
         return length(self.dims) <= SMALL_SPACE_ELEMENTS
@@ -109,11 +85,11 @@ class Space:
         """The ports that make up most of the traffic."""
         counts = [0 if own.is_index else elements(self.dims, port) for port, own in enumerate(self.ports)]
         most = max(counts)
-        return [
-            p
-            for p, count in enumerate(counts)
-            if count == most or (2 * count >= most and not self.ports[p].is_statistic)
-        ]
+        return [p for p, n in enumerate(counts) if n == most or (2 * n >= most and not self.ports[p].is_statistic)]
+
+    @cached_property
+    def loaded(self) -> list[int]:
+        return [port for port, own in enumerate(self.ports) if not (own.is_output or own.is_index)]
 
     @cached_property
     def summed(self) -> list[int]:

@@ -89,28 +89,22 @@ class Tiling(NamedTuple):
 
     def tile_bytes(self, space: Space) -> int:
         """Of the inputs that fill a tile."""
-        loaded = [p for p, own in enumerate(space.ports) if not (own.is_output or own.is_index)]
-        walked = [p for p in loaded if not (is_constant(self.y_axis, p) or is_constant(self.x_axis, p))]
+        walked = [p for p in space.loaded if not (is_constant(self.y_axis, p) or is_constant(self.x_axis, p))]
         return self.y_tile * self.x_tile * sum(space.ports[p].dtype.itemsize for p in walked)
 
     def access_width(self, space: Space, port: int) -> int:
         """Elements that one load or store of a port moves."""
         if self.kind == "finish":
             return 1
-        width = self._possible_width(space, port)
+        width, is_large = self._possible_width(space, port), port in space.large
         is_part = width < min(space.vector, space.ports[port].aligned_elements)  # of a vector
         # Each width is another kernel for each size of tile, and short runs have many sizes.
         longest = _TINY_RUN_ELEMENTS if 2 * width >= space.vector else _SHORT_RUN_ELEMENTS
-        if is_part and (space.is_small() or (self.y_axis and space.dims[0].size <= longest)):
+        if is_part and (space.is_small() or (self.y_axis and (space.dims[0].size <= longest or not is_large))):
             return 1
-        if port in space.large:
+        if is_large:
             return width
-        if is_part and self.y_axis:
-            return 1
         return min(width, max(self.access_width(space, large) for large in space.large))
-
-    def is_any_wide(self, space: Space) -> bool:
-        return any(self.access_width(space, port) > 1 for port in space.large)
 
     def _possible_width(self, space: Space, port: int) -> int:
         own = space.ports[port]
@@ -122,10 +116,7 @@ class Tiling(NamedTuple):
         if self.shifted is not None:
             is_alike = all(dim.strides[port] == dim.strides[self.shifted] for dim in (*self.y_axis, *self.x_axis))
             return gcd(space.vector, own.aligned_elements) if is_alike and own.start % space.vector == 0 else 1
-        for axis, other, tile in (
-            (self.x_axis, self.y_axis, self.x_tile),
-            (self.y_axis, self.x_axis, self.y_tile),
-        ):
+        for axis, other, tile in ((self.x_axis, self.y_axis, self.x_tile), (self.y_axis, self.x_axis, self.y_tile)):
             if axis and axis[0].strides[port] == 1:
                 run, across = (axis, ()) if is_linear(axis, port) else (axis[:1], axis[1:])
                 whole = 0 if self.limit is not None and run is self.x_axis else length(run)

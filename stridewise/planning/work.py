@@ -1,13 +1,16 @@
 """A call with its tensors laid out in memory: what the planner divides into launches."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..formula.call import Call
 from ..formula.graph import INDEX, Formula, Graph, Value, subset
 from ..formula.reductions import REDUCTIONS, for_evaluation, of_pieces
-from ..formula.shapes import Shape, dense_strides, statistics_shape
-from .space import VECTOR_BYTES, Port
+from ..formula.shapes import Shape, dense_strides, dimension_order, statistics_shape
+from .packing import packed
+from .space import VECTOR_BYTES, Axis, Dim, Port, Space, merged
 
 _INDEX_ALIGNMENT_BYTES = 256  # an index has no address, so any would do
 
@@ -20,10 +23,12 @@ class Memory(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A port with its position in memory."""
-
     port: Port
     strides: Shape  # over the work's shape
+
+    def elements(self, shape: Shape) -> int:
+        """How many it reaches in memory."""
+        return 0 if self.port.is_index else math.prod(n for n, step in zip(shape, self.strides, strict=True) if step)
 
 
 class Work(NamedTuple):
@@ -54,9 +59,8 @@ class Work(NamedTuple):
         for step in formula.steps:
             if step.op == "input" and step.detail[0] == INDEX:
                 offset, strides = call.indices[step.detail[1]]
-                ports[step.detail] = Placed(
-                    Port(count, step.dtype, False, _INDEX_ALIGNMENT_BYTES, offset, is_index=True), strides
-                )
+                port = Port(count, step.dtype, False, _INDEX_ALIGNMENT_BYTES, offset, is_index=True)
+                ports[step.detail] = Placed(port, strides)
         return cls(formula, call.shape, call.reduced, ports, outputs)
 
     @property
@@ -71,6 +75,20 @@ class Work(NamedTuple):
     @property
     def statistics_shape(self) -> Shape:
         return statistics_shape(self.shape, self.reduced)
+
+    def space(self, largest_tile: int) -> tuple[Formula, Space]:
+        """Its dimensions in the order of its largest tensors, and its formula with interleaved windows packed."""
+        formula, shape, (ports, strides) = self.formula, self.shape, zip(*self.placed, strict=True)
+        if len({port.tensor for port in ports}) < len(ports):
+            formula, ports, strides = packed(formula, self.scalars, ports, strides, shape)  # type: ignore[assignment]
+        deciding = sorted(map(Placed, ports, strides), key=lambda x: (-x.elements(shape), not x.port.is_output))
+        order = [dim for dim in dimension_order(shape, [own for _, own in deciding]) if shape[dim] > 1]
+        dims: Axis = ()
+        row: Axis = ()
+        for in_row, run in itertools.groupby(order, lambda dim: dim - len(shape) in self.reduced):
+            found = merged([Dim(shape[dim], tuple(own[dim] for own in strides)) for dim in run])
+            dims, row = dims + found, row + found * in_row
+        return formula, Space(tuple(ports), dims, formula.steps, row, largest_tile)
 
     def only(self, outputs: Sequence[int]) -> "Work":
         if list(outputs) == list(range(len(self.outputs))):
