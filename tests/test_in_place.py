@@ -91,3 +91,11 @@ def test_a_parameter_can_be_updated_without_grad():
     with torch.no_grad():
         sw.sub_(weight, tensor([2.0]), alpha=0.25)
     assert weight.item() == 0.5 and weight.is_leaf
+
+
+def test_in_place_by_another_part_of_the_same_tensor_with_gradients(backend):
+    leaf = positive(2, 4, grad=True)
+    rows = leaf * 1
+    sw.mul_(rows[0], rows[1])
+    (gradient,) = torch.autograd.grad(rows.sum(), leaf)
+    assert_equal(gradient, torch.stack([leaf[1], leaf[0] + 1]).detach())

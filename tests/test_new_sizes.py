@@ -244,3 +244,14 @@ def test_a_repeated_signature_does_not_hide_a_change(name):
     assert_close(sw.mul(x, changed), x * changed)
     if name != "number":
         assert_close(torch.autograd.grad(sw.mul(x, other), x, changed)[0], (changed * other).float())
+
+
+def test_a_number_of_parts_that_changes_with_the_size_is_not_carried_over(backend):
+    def first(x):
+        counts.append(len(parts := x.split(12)))
+        return parts[0]
+
+    counts, lengths = [], [20, 22, 30, 32, 34, 21, 50, 52, 54, 33]
+    for length in lengths:
+        sw.fuse(first)(positive(length))
+    assert counts == [math.ceil(length / 12) for length in lengths]

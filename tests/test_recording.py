@@ -326,15 +326,15 @@ def test_new_sizes_and_numbers_compile_nothing_new(variants):
 
 
 @pytest.mark.no_kernels
-def test_memory_stays_flat_over_new_shapes(variants, monkeypatch):
+def test_a_new_shape_keeps_nothing_outside_its_budget(variants):
     def held_after(sizes):
         for size in sizes:
             x = torch.empty(2, size, device=DEVICE, requires_grad=True)
             sw.tanh(by_call(x)[0]).sum().backward()
+        cache.FOR_ONE_SIZE.age(), cache.FOR_ONE_SIZE.age()
         gc.collect()
         return sys.getallocatedblocks()
 
-    monkeypatch.setattr(cache, "BUDGET", 4096)  # which is spent sooner
     # A leak shows in every round. Python's own caches still grow in the first few.
     full, later, last = (held_after(range(start, start + 300)) for start in (1000, 1300, 1600))
     assert min(later - full, last - later) < 300, "a shape that is kept takes hundreds of blocks"
@@ -355,7 +355,7 @@ def test_threads_share_a_function_while_the_cache_evicts(monkeypatch):
                 x = torch.full((size,), 1.0, device=DEVICE)
                 wrong.append(function(x, number).tolist() != [number + number % 2] * (size - number % 2))
 
-    monkeypatch.setattr(cache, "BUDGET", 64)
+    monkeypatch.setattr(cache.FOR_ONE_SIZE, "kilobytes", 64)
     threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
     for thread in threads:
         thread.start()

@@ -1,42 +1,29 @@
 """Which of its outputs a call saves, so that its backward reads the fewest bytes."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..cache import FOR_ALL_SIZES, Section
 from ..formula import reductions
-from ..formula.call import Call, Spec, Varying
+from ..formula.call import Call, Spec
 from ..formula.dtypes import HALVES
 from ..formula.graph import Formula, Graph, Key, Value
 from ..formula.primitives import PRIMITIVES
 from ..formula.shapes import dense_strides, strides_like
 from .chain_rule import activations_behind, pull_back, restate
 
-_LONG_ROW = 257  # from which a statistic is cheaper to store than to reduce again
+_LONG_ROW_ELEMENTS = 257  # from which a statistic is cheaper to store than to reduce again
 _PASSES_GRADIENTS = ("cast", "add", "where", "detach", "attach", "eq")
 
 Softmaxes = dict[int, tuple[str, int]]  # by a result's step: "softmax" or "log_softmax", and the step of its logits
-
-
-class _Facts(NamedTuple):
-    """All that the options depend on. It has no sizes."""
-
-    formula: Formula
-    varying: Varying
-    are_tensors: tuple[bool, ...]  # for each input; the others are numbers, and need no gradient
-    may_be_saved: tuple[bool, ...]  # for each output
-    is_long: bool
 
 
 class _Option(NamedTuple):
     formula: Formula  # whose results beyond the call's own are statistics, for hidden outputs
     saved: tuple[int, ...]
     reads: frozenset[int]  # by the backward: places among the inputs and then the outputs
-
-
-_options: Section[list[_Option]] = Section(16, FOR_ALL_SIZES)
 
 
 def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
@@ -49,9 +36,7 @@ def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
 
 def saving_cheapest(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tuple[bool, ...]) -> Call:
     """For a call with reductions. The statistics of a long row become hidden outputs, which stay differentiable."""
-    is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW
-    facts = _Facts(call.formula, call.varying, are_tensors, may_be_saved, is_long)
-    options = _options.find(facts) or _options.put(facts, _list_options(facts))
+    options = _options(call, are_tensors, may_be_saved)
     sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in call.inputs + call.outputs]
     formula, saved, _ = min(options, key=lambda option: sum([sizes[x] for x in option.reads if x < len(sizes)]))
     shape, statistics = call.statistics_shape, formula.results[len(call.outputs) :]
@@ -80,22 +65,20 @@ def saving_a_copy(call: Call, operand: int) -> Call | None:
     )
 
 
-def _list_options(facts: _Facts) -> list[_Option]:
+def _options(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tuple[bool, ...]) -> list[_Option]:
     """A softmax is always saved, as PyTorch saves it. The first option saves nothing else."""
-    formula, softmaxes = facts.formula, _softmaxes(facts.formula)
-    varies = reductions.varying(formula, facts.varying.inputs)
+    formula, softmaxes = call.formula, _softmaxes(call.formula)
+    varies = reductions.varying(formula, call.varying.inputs)
     always: list[int] = []
     optional: list[int] = []
-    for output, steps in enumerate(formula.results):
+    for output, steps in itertools.compress(enumerate(formula.results), may_be_saved):
         first = formula.steps[steps[0]]
-        if not facts.may_be_saved[output]:
-            continue
         if first.op in ("peak", "centre") or all(step in softmaxes and varies[step] for step in steps):
             always.append(output)  # a peak is stored only for another call, so no user can write to it
         elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):
             optional.append(output)  # not a statistic, since `loss /= steps` must keep working
     choices = dict.fromkeys([(), *((output,) for output in optional), tuple(optional)])
-    return [_option(facts, (*always, *chosen), softmaxes) for chosen in choices]
+    return [_option(call, are_tensors, (*always, *chosen), softmaxes) for chosen in choices]
 
 
 def _softmaxes(formula: Formula) -> Softmaxes:
@@ -113,11 +96,12 @@ def _softmaxes(formula: Formula) -> Softmaxes:
     return {step: built[values[step].index] for step in results if values[step].index in built}
 
 
-def _option(facts: _Facts, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
-    formula = _declaring(facts.formula, outputs, softmaxes)
-    statistics = _statistics(formula, outputs) if facts.is_long else []
-    reads = _backward_reads(facts, formula, outputs, statistics)
-    first = len(facts.are_tensors) + len(formula.results)
+def _option(call: Call, are_tensors: Sequence[bool], outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
+    formula = _declaring(call.formula, outputs, softmaxes)
+    is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW_ELEMENTS
+    statistics = _statistics(formula, outputs) if is_long else []
+    reads = _backward_reads(call, are_tensors, formula, outputs, statistics)
+    first = len(are_tensors) + len(formula.results)
     hidden = [(step,) for place, step in enumerate(statistics, first) if place in reads]
     results = (*formula.results, *hidden)
     return _Option(formula._replace(results=results), (*outputs, *range(len(formula.results), len(results))), reads)
@@ -153,11 +137,13 @@ def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:
     ]
 
 
-def _backward_reads(facts: _Facts, formula: Formula, saved: Sequence[int], statistics: Sequence[int]) -> frozenset[int]:
+def _backward_reads(
+    call: Call, are_tensors: Sequence[bool], formula: Formula, saved: Sequence[int], statistics: Sequence[int]
+) -> frozenset[int]:
     """Places count the inputs, the outputs, these statistics, and then the incoming gradients."""
     graph, shown = Graph(), range(len(formula.results))
     extended = formula._replace(results=(*formula.results, *((step,) for step in statistics)))
-    first_output, first_seed = len(facts.are_tensors), len(facts.are_tensors) + len(extended.results)
+    first_output, first_seed = len(are_tensors), len(are_tensors) + len(extended.results)
 
     def read(outputs: Sequence[int], first: int) -> dict[Key, Value]:
         return {
@@ -168,6 +154,6 @@ def _backward_reads(facts: _Facts, formula: Formula, saved: Sequence[int], stati
         }
 
     values = restate(graph, extended, read([*saved, *range(len(shown), len(extended.results))], first_output))
-    gradients = pull_back(formula, values, read(shown, first_seed), facts.varying)
-    wanted = [gradient for (place, _), gradient in gradients.items() if facts.are_tensors[place]]
+    gradients = pull_back(formula, values, read(shown, first_seed), call.varying)
+    wanted = [gradient for (place, _), gradient in gradients.items() if are_tensors[place]]
     return frozenset(place for place, _ in graph.finish([wanted]).inputs)

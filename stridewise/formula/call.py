@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .dtypes import number_dtype
 from .graph import INDEX, Formula, Number
-from .reductions import REDUCTIONS
-from .shapes import Shape, broadcast_shape, statistics_shape
+from .shapes import Shape, statistics_shape
 from .windows import Walk, Window
 
 Operand = Tensor | Number
@@ -105,13 +104,6 @@ class Call:
         """Whether they pass their gradients to different inputs."""
         histories = self.formula.histories()
         return len({histories[output] for output in self.branches}) > 1
-
-    @property
-    def only_broadcasts(self) -> bool:
-        """Whether it has no window, reduction or index."""
-        has_rows = any(step.op in (*REDUCTIONS, "index") for step in self.formula.steps)
-        has_windows = any(spec.windows for spec in self.inputs + self.outputs)
-        return not (has_rows or has_windows) and broadcast_shape([spec.shape for spec in self.inputs]) == self.shape
 
     @property
     def statistics_shape(self) -> Shape:

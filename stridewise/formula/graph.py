@@ -49,6 +49,10 @@ class Formula(NamedTuple):
         return [frozenset().union(*(found[index] for index in indices)) for indices in self.results]
 
 
+def _operator(op: str, is_swapped: bool = False) -> Callable[[Value, Value | Number], Value]:
+    return (lambda a, b: a.graph.apply(op, b, a)) if is_swapped else (lambda a, b: a.graph.apply(op, a, b))
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """A step under construction. Its operators expect operands of one dtype, or numbers."""
@@ -91,47 +95,16 @@ class Value:
     def is_nan(self) -> Value:
         return self.apply("ne", self)
 
-    def __add__(self, other: Value | Number) -> Value:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Value | Number) -> Value:
-        return self.apply("sub", other)
-
-    def __rsub__(self, other: Number) -> Value:
-        return self.graph.apply("sub", other, self)
-
-    def __mul__(self, other: Value | Number) -> Value:
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: Value | Number) -> Value:
-        return self.apply("div", other)
-
-    def __rtruediv__(self, other: Number) -> Value:
-        return self.graph.apply("div", other, self)
-
     def __neg__(self) -> Value:
         return self.apply("neg")
 
-    def __lt__(self, other: Value | Number) -> Value:
-        return self.apply("lt", other)
-
-    def __le__(self, other: Value | Number) -> Value:
-        return self.apply("le", other)
-
-    def __gt__(self, other: Value | Number) -> Value:
-        return self.graph.apply("lt", other, self)
-
-    def __ge__(self, other: Value | Number) -> Value:
-        return self.graph.apply("le", other, self)
-
-    def __and__(self, other: Value) -> Value:
-        return self.apply("and", other)
-
-    def __or__(self, other: Value) -> Value:
-        return self.apply("or", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", is_swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", is_swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", is_swapped=True)
+    __and__, __or__ = _operator("and"), _operator("or")
 
 
 # Takes a step's index and the copies of the steps before it. Returns what takes its place, or None to keep it.

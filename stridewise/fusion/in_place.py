@@ -60,7 +60,7 @@ def _write(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> 
     if found is None:
         operands = normalized(name := request.builtin.name, operands)
         if is_being_recorded((*operands, target)):
-            return _write_in_a_recording(request, operands, target)
+            return _write_by_copy(request, operands, target, is_recorded=True)
         if (key := _key(request, operands, target, bindable_signature))[-1] is None:
             if not request.in_place or has_symbolic_sizes(operands) or not executor.takes(operands):
                 return _write_by_copy(request, operands, target)
@@ -89,9 +89,8 @@ def _bind(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> t
     (unwritten, schedule), count = _schedule(request, operands, target), len(operands)
 
     def without_overlaps(inputs: tuple[Any, ...]) -> Outputs:
-        operands, target = inputs[:count], inputs[-1]
-        copies = tuple(x.clone() if isinstance(x, Tensor) and needs_copy(x, target) else x for x in operands)
-        return [_write(request, copies, target)]
+        target = inputs[-1]
+        return [_write(request, tuple(x.clone() if needs_copy(x, target) else x for x in inputs[:count]), target)]
 
     bound = executor.bind(schedule, (*unwritten.inputs(operands), target), requested_backend(), without_overlaps)
     return _bound.put(_key(request, operands, target, bindable_signature), (unwritten, bound))
@@ -160,20 +159,15 @@ def _needs_grad(name: str, operands: Sequence[Any], target: Tensor, in_place: bo
     return needs_grad
 
 
-def _write_in_a_recording(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> Tensor:
-    if not request.in_place and any(type(x) is StandIn for x in (*operands, target)):
-        refuse("`out=`")
-    (result,) = run(request.builtin, operands, request.options)
-    if _check_fit(request.builtin.name, result.shape, result.dtype, operands, target, request.in_place):
-        target.resize_(result.shape)
-    return target.copy_(result)
-
-
-def _write_by_copy(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> Tensor:
-    """For tracers, transforms and foreign tensors, which all understand `copy_`."""
+def _write_by_copy(
+    request: WriteRequest, operands: tuple[Any, ...], target: Tensor, is_recorded: bool = False
+) -> Tensor:
+    """For recordings, tracers, transforms and foreign tensors, which all understand `copy_`."""
     name, in_place = request.builtin.name, request.in_place
-    _needs_grad(name, operands, target, in_place)
-    if torch.is_grad_enabled():  # the backward may need the values that are about to go
+    if is_recorded and not in_place and any(type(x) is StandIn for x in (*operands, target)):
+        refuse("`out=`")
+    if not is_recorded and torch.is_grad_enabled():  # the backward may need the values that are about to go
+        _needs_grad(name, operands, target, in_place)
         operands = tuple(x.clone() if x is target else x for x in operands)
     (result,) = run(request.builtin, operands, request.options)
     if not target.is_nested and _check_fit(name, result.shape, result.dtype, operands, target, in_place):

@@ -16,7 +16,6 @@ from ..cache import Section
 from ..lowering.lower import Uses
 from ..runtime import executor
 from ..runtime.operands import has_symbolic_sizes, tensors_in, unsupported
-from ..runtime.schedule import Schedule
 from ..runtime.shards import are_shards
 from ..runtime.stages import Bound, Outputs
 from ..torch_internals import is_intercepted
@@ -154,14 +153,7 @@ def _ending(recording: Recording, wanted: tuple[int, ...]) -> Bound:
     tensors = [inputs[index] for index in schedule.tensors]
     if recording.function is not None and not schedule.enables_grad and bindable_signature(tensors) is not None:
         return executor.bind(schedule, inputs, requested_backend(), fallback)
-    # Any kind of tensor can evaluate a formula that only broadcasts, and so keep a kernel's rounding.
-    is_plain = all(stage.calls and stage.calls[0].only_broadcasts for stage in schedule.stages)
-    foreign = partial(_evaluated, schedule) if is_plain else fallback
-    return partial(executor.run, "fuse", schedule, fallback=fallback, foreign=foreign)
-
-
-def _evaluated(schedule: Schedule, inputs: Sequence[Any]) -> Outputs:
-    return executor.run_stages(schedule, inputs, lambda stage, operands: stage.evaluate(operands))
+    return partial(executor.run, "fuse", schedule, fallback=fallback)
 
 
 def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:

@@ -67,7 +67,9 @@ def schedule_of(recording: RecordingState, request: Request) -> Schedule:
     )
     sizes = {math.prod(shapes[x.slot][x.start : x.stop]): x for x in sorted(runs, key=lambda x: x.start - x.stop)}
     keys = tuple(_with_sizes(node.key, lambda n: sizes.get(n, n) if n > 1 else n) for node in path)
-    route = _routes.find((kind, request, keys)) or _routes.put((kind, request, keys), _Route(request, keys, (*path,)))
+    # A `chunk` may give fewer parts at some sizes, and a `reshape` its argument. Those are other routes.
+    identity = kind, request, keys, tuple(node.result for node in path)
+    route = _routes.find(identity) or _routes.put(identity, _Route(request, keys, tuple(path)))
     recent = _recent_routes.find(kind) or _recent_routes.put(kind, [route])
     recent[:] = [route, *(x for x in recent if x is not route)][:_MAX_ROUTES]
     _, schedule = replayed(

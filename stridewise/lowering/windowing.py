@@ -177,7 +177,7 @@ def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Con
                     reads.loaded.setdefault(index, {})[walk] = None if empty else _window(splits, index, walk, shape)
                     continue
                 if step.op == "view" and not empty:
-                    arguments = [(step.args[0], graph.once(through_view, walk, step.detail, shape))]
+                    arguments = [(step.args[0], through_view(walk, step.detail, shape))]
                 elif step.op == "cat" and not empty:
                     part, inside = through_cat(walk, step.detail, shape)
                     arguments = [(step.args[part], inside)]

@@ -4,6 +4,7 @@ Alone, each would take a narrow access for every element. Together they are dens
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ def packed(
             return results[word.members[0]]
         narrow = (results[port].to(ports[port].dtype).index for port in word.members)
         shifted = (graph.add(Step("pack", (index,), word.port.dtype, nth)) for nth, index in enumerate(narrow))
-        return functools.reduce(Value.__or__, shifted)
+        return functools.reduce(operator.or_, shifted)
 
     distinct = list(dict.fromkeys(words))
     formula = graph.finish([[joined(word)] for word in distinct if word.port.is_output])

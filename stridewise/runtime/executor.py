@@ -44,10 +44,10 @@ def _bind_stages(schedule: Schedule, inputs: tuple[Any, ...], backend: str) -> B
         # The first run shows the signatures of what one stage passes to another.
         return (bound.get(stage) or bound.setdefault(stage, stage.bind(operands, backend)))(operands)
 
-    return lambda inputs: run_stages(schedule, inputs, run_stage)
+    return lambda inputs: _run_stages(schedule, inputs, run_stage)
 
 
-def run_stages(schedule: Schedule, inputs: Sequence[Any], run_stage: Callable[[Stage, Any], Outputs]) -> Outputs:
+def _run_stages(schedule: Schedule, inputs: Sequence[Any], run_stage: Callable[[Stage, Any], Outputs]) -> Outputs:
     pool: list[Any] = [*inputs[: schedule.input_count], *schedule.numbers]
     pool += [None] * (schedule.pool_size - len(pool))
     for stage in schedule.stages:
@@ -56,8 +56,7 @@ def run_stages(schedule: Schedule, inputs: Sequence[Any], run_stage: Callable[[S
     return [pool[index] for index in schedule.results]
 
 
-def run(name: str, schedule: Schedule, inputs: Sequence[Any], fallback: Bound, foreign: Bound | None = None) -> Outputs:
-    """`foreign` takes the fallback's place for tracers and for tensors that only PyTorch understands."""
+def run(name: str, schedule: Schedule, inputs: Sequence[Any], fallback: Bound) -> Outputs:
     dry_run, backend = current_dry_run(), requested_backend()
     # Forward mode goes on inside `no_grad`, and an `enable_grad` block records only its own part.
     has_mixed_modes = schedule.has_no_grad_part and (schedule.enables_grad or internals.is_transformed())
@@ -72,13 +71,13 @@ def run(name: str, schedule: Schedule, inputs: Sequence[Any], fallback: Bound, f
     with torch.set_grad_enabled(torch.is_grad_enabled() or schedule.enables_grad):
         tensors = [inputs[index] for index in schedule.tensors]
         if dry_run:
-            return run_stages(schedule, inputs, watch)
+            return _run_stages(schedule, inputs, watch)
         if not left_to_torch(tensors):
-            return run_stages(schedule, inputs, lambda stage, operands: stage.apply(operands, backend))
+            return _run_stages(schedule, inputs, lambda stage, operands: stage.apply(operands, backend))
         if are_shards(tensors) and all(stage.takes_shards for stage in schedule.stages):
             with contextlib.suppress(NotLocal):
-                return run_stages(schedule, inputs, lambda stage, operands: stage.on_shards(operands, backend))
-        return (foreign or fallback)(tuple(inputs))
+                return _run_stages(schedule, inputs, lambda stage, operands: stage.on_shards(operands, backend))
+        return fallback(tuple(inputs))
 
 
 def takes(operands: Sequence[Any]) -> bool:

@@ -25,13 +25,15 @@ def check_no_internal_overlap(target: Tensor) -> None:
         )
 
 
-def needs_copy(source: Tensor, target: Tensor) -> bool:
-    """Whether another tensor shares memory with one that is written.
+def needs_copy(source: Any, target: Tensor) -> bool:
+    """Whether an operand shares memory, or just a version counter, with another tensor that is written.
 
     Raises where PyTorch does, which is when both are dense but not the same. PyTorch lets the other overlaps race.
     """
-    if source is target or not (source.numel() and target.numel() and _share_memory(source, target)):
+    if source is target or not isinstance(source, Tensor):
         return False
+    if not (source.numel() and target.numel() and _share_memory(source, target)):
+        return source.untyped_storage() is target.untyped_storage()
     is_same = source.data_ptr() == target.data_ptr() and _layout(source) == _layout(target)
     if not is_same and is_dense(source.shape, source.stride()) and is_dense(target.shape, target.stride()):
         raise RuntimeError(

@@ -15,7 +15,6 @@ from ..autograd.derivatives import Flags, saving
 from ..autograd.function import apply, run_differentiably
 from ..autograd.saving import saving_a_copy
 from ..formula.call import Call
-from ..formula.eager import evaluate
 from .shards import run_on_shards
 
 Outputs = Sequence[Tensor]
@@ -31,15 +30,14 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, operands: Sequence[Any], backend: Backend) -> Outputs:
-        """Run on any tensors with data, and under any transform. This gives its derivatives and its batched form."""
+        """Run on any tensors, on either backend, and under any transform.
+
+        So this also gives its eager form, its derivatives and its batched form.
+        """
 
     def bind(self, operands: Sequence[Any], backend: str) -> Bound:
         """The quickest way to run on ordinary tensors with the signature of these, while nothing transforms them."""
         return partial(self.apply, backend=backend)
-
-    def evaluate(self, operands: Sequence[Any]) -> Outputs:
-        """Run as torch operations, which a tracer can see."""
-        return self.apply(operands, "eager")
 
     def on_shards(self, operands: Sequence[Any], backend: str) -> Outputs:
         """Run on DTensors without communication, or raise `NotLocal`."""
@@ -90,9 +88,6 @@ class KernelStage(Stage):
 
     def bind(self, operands: Sequence[Any], backend: str) -> Bound:
         return partial(run_differentiably, runner_for(self.call, operands, backend))
-
-    def evaluate(self, operands: Sequence[Any]) -> Outputs:
-        return evaluate(self.call, operands, traced=True)
 
     def on_shards(self, operands: Sequence[Any], backend: str) -> Outputs:
         return run_on_shards(backend, self.call, operands)

@@ -16,9 +16,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,8 +30,6 @@ from ..formula.graph import Graph, Number, Step, Value
 from ..formula.operations import TypedValue
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcast_strides, dense_strides
-
-T = TypeVar("T")
 
 
 class Meta(NamedTuple):
@@ -266,6 +264,13 @@ def same_elements(a: tuple[View, ...], b: tuple[View, ...]) -> bool:
     return [view.strided for view in a if view.strided] == [view.strided for view in b if view.strided]
 
 
+class _Facts(NamedTuple):
+    varies: bool
+    history: frozenset[int]
+    last_reduction: int
+    depth: int
+
+
 class TensorGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
@@ -279,17 +284,7 @@ class TensorGraph(Graph):
         self.written: list[Traced] = []  # the root of each write, in order
         self.behind_aliases: set[int] = set()  # the inputs behind values that are written to detached tensors
         self.visible: set[int] = set()  # the steps that are real tensors which the caller sees; see visible.py
-        self._depths: list[int] = []
-        self._varies: list[bool] = []
-        self._histories: list[frozenset[int]] = []
-        self._last_reductions: list[int] = []
-        self._answers: dict[tuple[Any, ...], Any] = {}
-
-    def once(self, function: Callable[..., T], *args: Hashable) -> T:
-        """Most of a function's operations have the same layouts and dtypes, which need working out only once."""
-        if (answer := self._answers.get((function, args), self)) is self:
-            answer = self._answers[function, args] = function(*args)
-        return answer  # type: ignore[no-any-return]
+        self._facts: list[_Facts] = []
 
     def describe(self, value: Value, meta: Meta) -> None:
         if value.index not in self.described:
@@ -310,13 +305,25 @@ class TensorGraph(Graph):
         """Those that reach inputs. Their values are numbered after the function's results."""
         return [(root, write) for root in dict.fromkeys(self.written) for write in root.written]
 
+    def _facts_of(self, index: int) -> _Facts:
+        for new in range(len(self._facts), index + 1):
+            op, args, _, detail = step = self.steps[new]
+            read = [self._facts[arg] for arg in self.arguments(new)]
+            own = frozenset({detail[0]} & self.tensors if op == "input" else detail if op == "replace" else ())
+            varies = (
+                bool(own)
+                if op == "input"
+                else op in ("cat", "torch", "index", *REDUCTIONS) or any(x.varies for x in read)
+            )
+            history = own.union(*(x.history for x in read)) if step.passes_gradients else frozenset()
+            last_reduction = new if op in REDUCTIONS else max([x.last_reduction for x in read if args], default=-1)
+            depth = max([x.depth for x in read], default=0) + (new in self.visible)
+            self._facts.append(_Facts(varies, history, last_reduction, depth))
+        return self._facts[index]
+
     def depth(self, index: int) -> int:
         """The most visible tensors on a path to a step. Only steps of one depth can share a call."""
-        depths = self._depths
-        while self.visible and len(depths) <= index:
-            inherited = max([depths[arg] for arg in self.arguments(len(depths))], default=0)
-            depths.append(inherited + (len(depths) in self.visible))
-        return depths[index] if self.visible else 0
+        return self._facts_of(index).depth
 
     def arguments(self, index: int) -> tuple[int, ...]:
         """The steps that a step is computed from, whether by a kernel or by PyTorch."""
@@ -325,22 +332,11 @@ class TensorGraph(Graph):
 
     def varies(self, index: int) -> bool:
         """Whether a step depends on a tensor, and not on numbers alone."""
-        varies = self._varies
-        while len(varies) <= index:
-            op, args, _, detail = self.steps[len(varies)]
-            is_tensor = detail[0] in self.tensors if op == "input" else op in ("cat", "torch", "index", *REDUCTIONS)
-            varies.append(is_tensor or True in map(varies.__getitem__, args))
-        return varies[index]
+        return self._facts_of(index).varies
 
     def history(self, index: int) -> frozenset[int]:
         """The places of the tensors to which PyTorch would pass a step's gradient."""
-        histories = self._histories
-        while len(histories) <= index:
-            step, args = self.steps[len(histories)], self.arguments(len(histories))
-            op, _, _, detail = step
-            own = frozenset({detail[0]} & self.tensors if op == "input" else detail if op == "replace" else ())
-            histories.append(own.union(*(histories[arg] for arg in args)) if step.passes_gradients else frozenset())
-        return histories[index]
+        return self._facts_of(index).history
 
     def replacing(self, old: Value, new: Value) -> Value:
         """PyTorch gives a value that is overwritten a gradient of zeros."""
@@ -349,11 +345,8 @@ class TensorGraph(Graph):
 
     def last_reduction(self, index: int) -> Reduced | None:
         """Of those that a step depends on."""
-        last = self._last_reductions
-        while len(last) <= index:
-            op, args, _, _ = self.steps[len(last)]
-            last.append(len(last) if op in REDUCTIONS else max([last[arg] for arg in args], default=-1))
-        return None if last[index] < 0 else self.steps[last[index]].detail
+        last = self._facts_of(index).last_reduction
+        return None if last < 0 else self.steps[last].detail
 
     def number(self, number: Number, dtype: torch.dtype) -> Value:
         return self.add(Step("input", (), number_dtype(number), (Fixed(number, dtype, repr(number)), 0))).to(dtype)
@@ -380,7 +373,7 @@ class TensorGraph(Graph):
         if isinstance(x, Traced):
             value, own = x.value, x.meta.shape
             if own != shape:
-                value = self.view(value, self.once(Strided.broadcasting, own, shape), x.meta.device)
+                value = self.view(value, Strided.broadcasting(own, shape), x.meta.device)
             return TypedValue(value, *x.kind)
         if isinstance(x, Passed):
             value = self.input(x.place, number_dtype(rule(dtype, x.number)))

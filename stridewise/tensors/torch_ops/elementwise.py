@@ -34,8 +34,8 @@ def emit(name: str, *operands: Any) -> Traced:
         else:
             raise Unknown(f"an operand of type {type(x).__name__}")
         metas.append(x.meta if type(x) is Traced else None)
-    shape, strides, device = graph.once(_layout, *metas)
-    dtype, rules = graph.once(_typing, name, device.type == "cuda" and "cuda" in graph.autocast, *kinds)
+    shape, strides, device = _layout(*metas)
+    dtype, rules = _typing(name, device.type == "cuda" and "cuda" in graph.autocast, *kinds)
     if dtype in HALVES and name != "where":
         operands = tuple(_promoted(x, dtype) for x in operands)
     values = [graph.operand(x, shape, rule, dtype) for x, rule in zip(operands, rules, strict=True)]
