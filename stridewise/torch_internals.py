@@ -123,7 +123,7 @@ def changes_metadata(operator: str) -> bool:
 
 
 def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
-    """The places and names of those that an operator declares it writes. Empty for any other function."""
+    """The positions and names of those that an operator declares it writes. Empty for any other function."""
     return _written_arguments(func if isinstance(func, torch._ops.OpOverload) else getattr(func, "__name__", ""))
 
 
@@ -131,7 +131,7 @@ def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
 def _written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
     """Of one overload, or of all that have a name."""
     schemas = [x._schema for x in (_in_place_overloads(operator) if isinstance(operator, str) else [operator])]
-    return tuple((place, x.name) for schema in schemas for place, x in enumerate(schema.arguments) if x.is_write)
+    return tuple((position, x.name) for schema in schemas for position, x in enumerate(schema.arguments) if x.is_write)
 
 
 def _in_place_overloads(operator: str) -> list[Any]:

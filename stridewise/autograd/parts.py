@@ -38,7 +38,7 @@ def parts_of(call: Call, operands: Sequence[Operand]) -> tuple[Part, ...]:
 def _divided(call: Call, kinds: Sequence[int]) -> tuple[Part, ...]:
     histories = [frozenset(p for p in history if kinds[p] != _CONSTANT) for history in call.formula.histories()]
     ties = {
-        output: frozenset(place for place in histories[output] if kinds[place] == _COMPUTED) or histories[output]
+        output: frozenset(index for index in histories[output] if kinds[index] == _COMPUTED) or histories[output]
         for output in call.branches
         if histories[output]
     }

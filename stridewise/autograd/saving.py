@@ -23,7 +23,7 @@ Softmaxes = dict[int, tuple[str, int]]  # by a result's step: "softmax" or "log_
 class _Option(NamedTuple):
     formula: Formula  # whose results beyond the call's own are statistics, for hidden outputs
     saved: tuple[int, ...]
-    reads: frozenset[int]  # by the backward: places among the inputs and then the outputs
+    reads: frozenset[int]  # by the backward: indices among the inputs and then the outputs
 
 
 def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
@@ -102,7 +102,7 @@ def _option(call: Call, are_tensors: Sequence[bool], outputs: tuple[int, ...], s
     statistics = _statistics(formula, outputs) if is_long else []
     reads = _backward_reads(call, are_tensors, formula, outputs, statistics)
     first = len(are_tensors) + len(formula.results)
-    hidden = [(step,) for place, step in enumerate(statistics, first) if place in reads]
+    hidden = [(step,) for index, step in enumerate(statistics, first) if index in reads]
     results = (*formula.results, *hidden)
     return _Option(formula._replace(results=results), (*outputs, *range(len(formula.results), len(results))), reads)
 
@@ -140,7 +140,7 @@ def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:
 def _backward_reads(
     call: Call, are_tensors: Sequence[bool], formula: Formula, saved: Sequence[int], statistics: Sequence[int]
 ) -> frozenset[int]:
-    """Places count the inputs, the outputs, these statistics, and then the incoming gradients."""
+    """Indices count the inputs, the outputs, these statistics, and then the incoming gradients."""
     graph, shown = Graph(), range(len(formula.results))
     extended = formula._replace(results=(*formula.results, *((step,) for step in statistics)))
     first_output, first_seed = len(are_tensors), len(are_tensors) + len(extended.results)
@@ -155,5 +155,5 @@ def _backward_reads(
 
     values = restate(graph, extended, read([*saved, *range(len(shown), len(extended.results))], first_output))
     gradients = pull_back(formula, values, read(shown, first_seed), call.varying)
-    wanted = [gradient for (place, _), gradient in gradients.items() if are_tensors[place]]
-    return frozenset(place for place, _ in graph.finish([wanted]).inputs)
+    wanted = [gradient for (index, _), gradient in gradients.items() if are_tensors[index]]
+    return frozenset(index for index, _ in graph.finish([wanted]).inputs)

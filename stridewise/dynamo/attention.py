@@ -15,7 +15,7 @@ _compiled: dict[Any, Callable[..., Any] | None] = {}  # so that equal layers sha
 
 
 def flex_attention(*args: Any, used: tuple[int, ...]) -> Any:
-    """Takes the arguments of Dynamo's node, and the places of those of its results that are used."""
+    """Takes the arguments of Dynamo's node, and the positions of those of its results that are used."""
     query, key, value, score_mod, (*blocks, mask_mod), scale, options, score_operands, mask_operands = args
     if not (internals.is_traced() or internals.is_transformed()):
         heads = [(x.shape[-3], x.shape[-1]) for x in (query, key, value)]
@@ -49,7 +49,7 @@ def _compile(
         for x in (query, key, value):  # Inductor's kernels need the heads and their widths to be constants
             internals.mark_static(x, [-3, -1])
         results = torch.ops.higher_order.flex_attention(query, key, value, score, (*blocks, mask), scale, options)
-        return [results[place] if place in used else None for place in range(len(results))]
+        return [results[position] if position in used else None for position in range(len(results))]
 
     # Dynamo limits how often one code object is compiled.
     return torch.compile(types.FunctionType(attend.__code__.replace(), globals(), closure=attend.__closure__))

@@ -15,9 +15,9 @@ from torch.fx import Graph, Node
 
 from ..lowering.lower import Uses
 from ..runtime.operands import tensors_in
+from .body import Inputs, body_of, inputs_of
 from .memory import buffers, exits
 from .nodes import elements, example, is_pick, name_of, needs_gradient, source_line
-from .program import Inputs, inputs_of, program_of
 from .region import Region
 from .roles import Role, Verdict, decide, role
 from .saved import SAVING_THEIR_RESULTS
@@ -124,52 +124,52 @@ class _Partition:
             self._replace(region, before)
 
     def _replace(self, region: _Open, before: Node) -> None:
-        body, inside = self._body(region), set(region.steps)
+        nodes, inside = self._nodes_of(region), set(region.steps)
         views = sorted(region.views, key=self.order.__getitem__)
         for view in reversed(views):
             if inside.issuperset(view.users):
                 inside.add(view)
-        results = [step for step in body if step in region.steps and not inside.issuperset(step.users)]
-        inputs = inputs_of(body)
+        results = [step for step in nodes if step in region.steps and not inside.issuperset(step.users)]
+        inputs = inputs_of(nodes)
         with self.graph.inserting_before(before):
             call = self.graph.call_function(tuple, (*inputs.operands, *inputs.options))
             picks = [self._pick(call, nth, step) for nth, step in enumerate(results)]
         call.meta["example_value"] = tuple(map(example, results))
-        self.closed.append(_Closed(call, self._region(body, inputs, results, before), picks))
+        self.closed.append(_Closed(call, self._region(nodes, inputs, results, before), picks))
         for view in views:
             before.prepend(view)
         for pick, step in zip(picks, results, strict=True):
             step.replace_all_uses_with(pick, lambda user: user not in inside)
-        for node in sorted({*body, *views}, key=self.order.__getitem__, reverse=True):
+        for node in sorted({*nodes, *views}, key=self.order.__getitem__, reverse=True):
             if not node.users:
                 self.graph.erase_node(node)
 
-    def _body(self, region: _Open) -> list[Node]:
+    def _nodes_of(self, region: _Open) -> list[Node]:
         """Its steps, the views between them, and the views of its inputs that nothing else reads."""
-        body, pending = set(region.steps), list(region.steps)
+        nodes, pending = set(region.steps), list(region.steps)
         while pending:
             for x in pending.pop().all_input_nodes:
-                is_own = role(x) is Role.VIEWS and self.order[x] > self.barrier and body.issuperset(x.users)
-                if x not in body and (x in region.views or is_own):
-                    body.add(x)
+                is_own = role(x) is Role.VIEWS and self.order[x] > self.barrier and nodes.issuperset(x.users)
+                if x not in nodes and (x in region.views or is_own):
+                    nodes.add(x)
                     pending.append(x)
         # An operand must be a tensor, not the tuple that it is picked from.
-        return sorted((x for x in body if not is_pick(x) or x.args[0] in body), key=self.order.__getitem__)
+        return sorted((x for x in nodes if not is_pick(x) or x.args[0] in nodes), key=self.order.__getitem__)
 
-    def _region(self, body: list[Node], inputs: Inputs, results: list[Node], before: Node) -> Region:
-        steps = [node for node in body if role(node) is Role.COMPUTES and not is_pick(node)]
+    def _region(self, nodes: list[Node], inputs: Inputs, results: list[Node], before: Node) -> Region:
+        steps = [node for node in nodes if role(node) is Role.COMPUTES and not is_pick(node)]
         private = frozenset(nth for nth, y in enumerate(results) if self.memory[y].is_private)
         visible = frozenset(range(len(results))) - private
         # PyTorch raises for such a result only if a backward passes through it, but a region's backward is one.
         unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
         saved = frozenset(nth for nth, y in unwritten.items() if name_of(y).strip("_") in SAVING_THEIR_RESULTS)
-        operands = {place: self.memory[x] for place, x in enumerate(inputs.operands) if tensors_in(example(x))}
+        operands = {index: self.memory[x] for index, x in enumerate(inputs.operands) if tensors_in(example(x))}
         return Region(
-            program_of(body, inputs, results),
+            body_of(nodes, inputs, results),
             Uses(private, visible - saved, visible & saved, apart=visible),
             len(inputs.operands),
-            frozenset(place for place, x in operands.items() if x.last_write >= self.order[before]),
-            frozenset(place for place, x in operands.items() if x.is_shared and not self.is_recomputed),
+            frozenset(index for index, x in operands.items() if x.last_write >= self.order[before]),
+            frozenset(index for index, x in operands.items() if x.is_shared and not self.is_recomputed),
             self._backwards(results),
             len(steps) == 1,
             _device(steps[0]),

@@ -19,8 +19,8 @@ from ..runtime.dry_run import current_dry_run
 from ..runtime.operands import autocast_dtypes
 from ..runtime.stages import Bound
 from ..torch_internals import is_any_autocast_enabled, is_intercepted
+from .body import RegionBody, as_builtin
 from .policy import current_policy
-from .program import Program, as_builtin
 from .saved import saved_by_pytorch
 
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
@@ -32,7 +32,7 @@ _find_bound = _bound.find
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    program: Program
+    body: RegionBody
     uses: Uses
     operand_count: int  # the other arguments are options
     changing: frozenset[int]  # the operands that a later node may overwrite
@@ -46,14 +46,14 @@ class Region:
 
     def repeating(self, results: Sequence[int]) -> "Region":
         """With these private results once more."""
-        own = self.program.results
-        program = replace(self.program, results=(*own, *(own[nth] for nth in results)))
-        private = self.uses.private.union(range(len(own), len(program.results)))
-        return replace(self, program=program, uses=self.uses._replace(private=private))
+        own = self.body.results
+        body = replace(self.body, results=(*own, *(own[nth] for nth in results)))
+        private = self.uses.private.union(range(len(own), len(body.results)))
+        return replace(self, body=body, uses=self.uses._replace(private=private))
 
     @cached_property
     def _builtin(self) -> Builtin:
-        return as_builtin(self.program, self.uses)
+        return as_builtin(self.body, self.uses)
 
     @property
     def title(self) -> str:
@@ -77,9 +77,9 @@ class Region:
         if (signatures := bindable_signature(operands)) is not None:
 
             def bind() -> Bound:
-                program = self.program
+                body = self.body
                 if reason:
-                    return lambda operands: program(*operands, *options)
+                    return lambda operands: body(*operands, *options)
                 return bound(self._builtin_for(operands, options), operands, options, signatures)
 
             return _bound.find_or_bind(key, signatures, bind)(operands)
@@ -87,7 +87,7 @@ class Region:
         if reason:
             if dry_run:
                 dry_run.note_left(self.title, reason)
-            return self.program(*arguments)
+            return self.body(*arguments)
         with dry_run.inside(self.title) if dry_run else contextlib.nullcontext():
             return run(self._builtin_for(operands, options), operands, options)
 
@@ -98,18 +98,18 @@ class Region:
         states = [(x.requires_grad, x.is_inference()) for x in operands if isinstance(x, Tensor)]
         key = is_transformed, is_any_autocast_enabled(), *states
         if key not in self._training:
-            self._training[key] = as_builtin(self.program, self._uses_in_training(operands, options))
+            self._training[key] = as_builtin(self.body, self._uses_in_training(operands, options))
         return self._training[key]
 
     def _uses_in_training(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Uses:
         """Our backward reads operands where PyTorch's may read only later values. Others may overwrite those."""
-        tensors = {place: x for place, x in enumerate(operands) if isinstance(x, Tensor)}
-        unsafe = self.changing.union(place for place, x in tensors.items() if x.is_inference())
+        tensors = {index: x for index, x in enumerate(operands) if isinstance(x, Tensor)}
+        unsafe = self.changing.union(index for index, x in tensors.items() if x.is_inference())
         if internals.is_transformed() or not internals.saved_tensor_hooks_allowed():
             return self.uses._replace(exposed=unsafe | self.shared)
         for results in self.backwards if self.shared - unsafe else ():
-            unsafe |= self.shared - saved_by_pytorch(self.program, operands, options, results)
-        constant = frozenset(place for place, x in tensors.items() if not x.requires_grad)
+            unsafe |= self.shared - saved_by_pytorch(self.body, operands, options, results)
+        constant = frozenset(index for index, x in tensors.items() if not x.requires_grad)
         return self.uses._replace(exposed=unsafe, constant=constant) if unsafe else self.uses
 
 

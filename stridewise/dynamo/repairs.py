@@ -72,12 +72,12 @@ def _body(module: GraphModule, attribute: Any) -> GraphModule:
 
 
 def _written(body: GraphModule) -> tuple[int, ...]:
-    """The places of its arguments that it may write to, such as running statistics."""
+    """The positions of its arguments that it may write to, such as running statistics."""
     graph = copy.deepcopy(body.graph)
     memory, arguments = buffers(graph), graph.find_nodes(op="placeholder")
     return tuple(
-        place
-        for place, x in enumerate(arguments)
+        position
+        for position, x in enumerate(arguments)
         if isinstance(example(x), torch.Tensor) and not needs_gradient(x) and memory[x].last_write >= 0
     )
 
@@ -91,12 +91,14 @@ def _checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...], **optio
     """Dynamo's own does not restore the random state."""
     context = contextvars.copy_context()  # for the backend, on the backward's thread
     # Dynamo passes the tensors that the user's function captured, and `checkpoint` refuses a write to an argument.
-    captured = {place: args[place] for place in written}
-    args = tuple(x.new_empty(0) if place in captured else x for place, x in enumerate(args))  # which has its device
+    captured = {position: args[position] for position in written}
+    args = tuple(
+        x.new_empty(0) if position in captured else x for position, x in enumerate(args)
+    )  # which has its device
 
     @torch.compiler.disable
     def run(*args: Any) -> Any:
-        return context.copy().run(body.forward, *(captured.get(place, x) for place, x in enumerate(args)))
+        return context.copy().run(body.forward, *(captured.get(position, x) for position, x in enumerate(args)))
 
     context_fn: Callable[[], Any] | None = internals.checkpoint_context(body)
     options |= {"use_reentrant": False} | ({"context_fn": context_fn} if context_fn else {})

@@ -19,9 +19,9 @@ from ..ops.bias import with_bias_gradient
 from ..runtime.operands import tensors_in, unsupported
 from ..tensors.torch_ops.rewrites import DRAWS
 from ..tensors.torch_ops.spellings import is_torchs_own, spelling_of
+from .body import RegionBody, body_of, inputs_of
 from .draws import is_own_draw, with_seed
 from .nodes import concrete, example, function_of, is_ordinary, is_pick, name_of
-from .program import Program, inputs_of, program_of
 
 
 class Role(enum.Enum):
@@ -144,9 +144,9 @@ def _tried(node: Node, may_draw: bool) -> Verdict:
     described = tuple(map(_described, values))
     if not tensors_in(values) or None in internals.tree_flatten(described)[0]:
         return Verdict(Role.READS, "it has no tensor argument, or a size that depends on data")
-    program = program_of([node], inputs, [node])
-    key = program.key, described, torch.get_default_dtype()
-    return _verdicts.find(key) or _verdicts.put(key, _recorded(program, values, len(inputs.operands), may_draw))
+    body = body_of([node], inputs, [node])
+    key = body.key, described, torch.get_default_dtype()
+    return _verdicts.find(key) or _verdicts.put(key, _recorded(body, values, len(inputs.operands), may_draw))
 
 
 def _described(x: Any) -> Any:
@@ -155,11 +155,11 @@ def _described(x: Any) -> Any:
     return concrete(x.shape), concrete(x.stride()), x.dtype, x.device
 
 
-def _recorded(program: Program, values: list[Any], count: int, may_draw: bool) -> Verdict:
+def _recorded(body: RegionBody, values: list[Any], count: int, may_draw: bool) -> Verdict:
     """The first `count` values are operands."""
     given = [internals.fake_tensor(x, *_described(x)[:2]) if isinstance(x, Tensor) else concrete(x) for x in values]
     seeds = [internals.fake_tensor(x, (), (), torch.int64) for x in tensors_in(values)[:may_draw]]
-    function = functools.partial(with_seed, program) if may_draw else program
+    function = functools.partial(with_seed, body) if may_draw else body
     recording = begin([*seeds, *given[:count]], None)
     try:
         with internals.unobserved(), internals.with_torch_functions():

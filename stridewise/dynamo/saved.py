@@ -16,8 +16,8 @@ from ..autograd.walking import nodes_behind
 from ..cache import Section
 from ..runtime.dry_run import dry_running
 from ..runtime.operands import autocast_dtypes, tensors_in
+from .body import RegionBody, body_of, inputs_of
 from .nodes import concrete, example
-from .program import Program, inputs_of, program_of
 
 SAVING_THEIR_RESULTS = ("relu", "sigmoid", "tanh", "softmax", "log_softmax")  # in PyTorch, and in a region too
 
@@ -25,17 +25,17 @@ _known: Section[frozenset[int]] = Section(1)
 
 
 def saved_by_pytorch(
-    program: Program, operands: Sequence[Any], options: tuple[Any, ...], results: frozenset[int]
+    body: RegionBody, operands: Sequence[Any], options: tuple[Any, ...], results: frozenset[int]
 ) -> frozenset[int]:
-    """The places of those that a backward from these results would unpack, in the caller's autocast mode."""
-    program = replace(program, results=tuple(program.results[nth] for nth in sorted(results)))
+    """The indices of those that a backward from these results would unpack, in the caller's autocast mode."""
+    body = replace(body, results=tuple(body.results[nth] for nth in sorted(results)))
     described = tuple(
         (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else type(x)
         for x in operands
     )
-    key: Any = program.key, described, options, autocast_dtypes()
+    key: Any = body.key, described, options, autocast_dtypes()
     found = _known.find(key)
-    return _known.put(key, _tried(program, operands, options)) if found is None else found
+    return _known.put(key, _tried(body, operands, options)) if found is None else found
 
 
 class _Saved:
@@ -43,7 +43,7 @@ class _Saved:
         self.storage = tensor.untyped_storage()
 
 
-def _tried(program: Program, operands: Sequence[Any], options: tuple[Any, ...]) -> frozenset[int]:
+def _tried(body: RegionBody, operands: Sequence[Any], options: tuple[Any, ...]) -> frozenset[int]:
     alive: WeakSet[_Saved] = WeakSet()  # a step that no gradient can reach frees what it has saved
 
     def pack(tensor: Tensor) -> _Saved:
@@ -51,11 +51,11 @@ def _tried(program: Program, operands: Sequence[Any], options: tuple[Any, ...]) 
         return saved
 
     with dry_running(None), internals.faking(), saved_tensors_hooks(pack, lambda _: NotImplemented):
-        fakes = {place: _fake(x) for place, x in enumerate(operands) if isinstance(x, Tensor)}
-        results = program(*(fakes.get(place, x) for place, x in enumerate(operands)), *options)
+        fakes = {index: _fake(x) for index, x in enumerate(operands) if isinstance(x, Tensor)}
+        results = body(*(fakes.get(index, x) for index, x in enumerate(operands)), *options)
         storages = {saved.storage for saved in alive}
         del results
-        return frozenset(place for place, x in fakes.items() if x.untyped_storage() in storages)
+        return frozenset(index for index, x in fakes.items() if x.untyped_storage() in storages)
 
 
 def _fake(x: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def differentiates_its_result(node: Node) -> bool:
     # A checkpoint around the call that is being compiled must not count these saved tensors.
     own_hooks = saved_tensors_hooks(Tensor.detach, lambda x: x) if internals.saved_tensor_hooks_active() else None
     with internals.faking(), torch.enable_grad(), own_hooks or contextlib.nullcontext():
-        results = [y for y in tensors_in(program_of([node], inputs, [node])(*values)) if y.requires_grad]
+        results = [y for y in tensors_in(body_of([node], inputs, [node])(*values)) if y.requires_grad]
         leaves = [x for x in tensors_in(values) if x.requires_grad]
         seeds = [torch.empty_like(y) for y in results]
         with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RuntimeError):  # it may have none

@@ -36,12 +36,14 @@ class _Traced(torch.autograd.Function):
     def forward(ctx: Any, job: Any, *args: Any) -> Any:
         forward, ctx.graph, ctx.doubt, options = job
         outputs, values = forward.forward(*args)
-        ctx.places = [place for place in options["saved_for_backward_idx"] if isinstance(values[place], Tensor)]
-        ctx.save_for_backward(*(values[place] for place in ctx.places))
-        ctx.others = [None if place in ctx.places else x for place, x in enumerate(values)]
+        ctx.positions = [
+            position for position in options["saved_for_backward_idx"] if isinstance(values[position], Tensor)
+        ]
+        ctx.save_for_backward(*(values[position] for position in ctx.positions))
+        ctx.others = [None if position in ctx.positions else x for position, x in enumerate(values)]
         listed = outputs if isinstance(outputs, (tuple, list)) else [outputs]
-        ctx.mark_dirty(*(listed[place] for place in options.get("dirty_idx", ())))
-        ctx.mark_non_differentiable(*(listed[place] for place in options["non_differentiable_idx"]))
+        ctx.mark_dirty(*(listed[position] for position in options.get("dirty_idx", ())))
+        ctx.mark_non_differentiable(*(listed[position] for position in options["non_differentiable_idx"]))
         return outputs
 
     @staticmethod
@@ -51,8 +53,8 @@ class _Traced(torch.autograd.Function):
                 "create_graph=True reached an autograd.Function whose backward may depend on the grad mode, at "
                 f"{ctx.doubt}. torch.compile traced it without gradients: call it through torch.compiler.disable"
             )
-        saved = dict(zip(ctx.places, ctx.saved_tensors, strict=True))
-        return None, *ctx.graph.forward(*seeds, *(saved.get(place, x) for place, x in enumerate(ctx.others)))
+        saved = dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
+        return None, *ctx.graph.forward(*seeds, *(saved.get(position, x) for position, x in enumerate(ctx.others)))
 
 
 def restore_grad_modes(backward: GraphModule, caller: Node) -> str | None:

@@ -96,7 +96,7 @@ class Call:
     @cached_property
     def detached(self) -> frozenset[int]:
         """The floating inputs to which no output passes a gradient."""
-        floating = frozenset(place for place, spec in enumerate(self.inputs) if spec.dtype.is_floating_point)
+        floating = frozenset(index for index, spec in enumerate(self.inputs) if spec.dtype.is_floating_point)
         return floating.difference(*self.formula.histories())
 
     @cached_property
@@ -113,8 +113,8 @@ class Call:
     def varying(self) -> Varying:
         def moving(specs: Sequence[Spec]) -> frozenset[tuple[int, int]]:
             return frozenset(
-                (place, nth)
-                for place, spec in enumerate(specs)
+                (index, nth)
+                for index, spec in enumerate(specs)
                 for nth in spec.window_numbers
                 if any(spec.window(nth, self.shape).moves[dim].stride for dim in self.reduced)
             )

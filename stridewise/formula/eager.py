@@ -85,14 +85,14 @@ def _write(output: Tensor, by_window: Sequence[Tensor], call: Call, spec: Spec) 
 def _scattered(by_window: Sequence[Tensor], call: Call, spec: Spec) -> Tensor:
     count = math.prod(spec.shape)
     indices = torch.arange(count, device=call.device).view(spec.shape)
-    places = torch.cat([_through(window, indices, call.shape).reshape(-1) for window in spec.windows])
+    written = torch.cat([_through(window, indices, call.shape).reshape(-1) for window in spec.windows])
     values = torch.cat([nth.reshape(-1) for nth in by_window])
-    return values.new_zeros(count).index_copy(0, places, values).view(spec.shape)
+    return values.new_zeros(count).index_copy(0, written, values).view(spec.shape)
 
 
 def _results(call: Call, operands: Sequence[Operand], traced: bool) -> list[list[Tensor]]:
-    def read(place: int, nth: int) -> Operand:
-        operand, windows = operands[place], call.inputs[place].windows
+    def read(index: int, nth: int) -> Operand:
+        operand, windows = operands[index], call.inputs[index].windows
         return _through(windows[nth], operand, call.shape) if isinstance(operand, Tensor) and windows else operand
 
     values = _result_steps(call, read, traced)

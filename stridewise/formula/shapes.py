@@ -76,12 +76,12 @@ def dimension_order(shape: Shape, operand_strides: Sequence[Shape]) -> list[int]
     order = list(reversed(range(len(shape))))
     for start in range(1, len(order)):
         moving = start
-        for place in reversed(range(start)):
-            verdict = compare(order[place], order[moving])
+        for position in reversed(range(start)):
+            verdict = compare(order[position], order[moving])
             if verdict < 0:
                 break
             if verdict > 0:
-                order[place], order[moving], moving = order[moving], order[place], place
+                order[position], order[moving], moving = order[moving], order[position], position
     return order
 
 

@@ -11,7 +11,7 @@ from .. import torch_internals as internals
 from ..formula.numbers import is_large
 from ..lowering.rounding import JUMPING_FUNCTIONS
 from ..tensors.errors import BadArguments, Unknown
-from ..tensors.graph import Meta, Passed, TensorGraph, Traced
+from ..tensors.graph import Meta, RuntimeScalar, TensorGraph, Traced
 from ..tensors.torch_ops.spellings import KNOWN, name_of
 from ..tensors.torch_ops.views import detach
 from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots, slots_of
@@ -60,7 +60,7 @@ class Builder:
         return any(call.grad and call.reads & self._aliases[root] for call in self._added[since:])
 
     def protected(self) -> frozenset[int]:
-        """The places of the inputs that the function clones, which is how one keeps a tensor out of a backward."""
+        """The inputs that the function clones, which is how one keeps a tensor out of a backward."""
         return frozenset(self._cloned if any(call.grad for call in self._added) else ())
 
     def operations_behind(self, slots: int) -> int:
@@ -73,11 +73,11 @@ class Builder:
             if earlier.call:
                 self.extend(earlier.call, earlier.reads, inputs, earlier.line)
             else:
-                for place, meta in zip(earlier.places, earlier.metas, strict=False):
-                    self._slot(self._input(place, meta, inputs[place]))
-                for slot, place in given_slots([earlier]).items():
+                for input_index, meta in zip(earlier.input_indices, earlier.metas, strict=False):
+                    self._slot(self._input(input_index, meta, inputs[input_index]))
+                for slot, input_index in given_slots([earlier]).items():
                     if not earlier.metas and slot not in self._settled:
-                        self.values[slot] = self._placed(self.graph.tensor(place, self.values[slot].meta), slot)
+                        self.values[slot] = self._placed(self.graph.tensor(input_index, self.values[slot].meta), slot)
             self.node = earlier
 
     def extend(self, call: TorchCall, reads: int, inputs: Sequence[Any], line: str) -> Node:
@@ -85,11 +85,11 @@ class Builder:
         graph, parent, spelling = self.graph, self.node, KNOWN[call.func]
         count, earlier_writes = parent.inputs, len(graph.written)
 
-        def number(pattern: Pattern) -> Passed:
+        def number(pattern: Pattern) -> RuntimeScalar:
             nonlocal count
             count += 1
             dtype = torch.float64 if pattern is float else torch.int64
-            return Passed(graph, count - 1, inputs[count - 1], dtype, pattern is LARGE)
+            return RuntimeScalar(graph, count - 1, inputs[count - 1], dtype, pattern is LARGE)
 
         args, kwargs = call.arguments(self.values, number)
         name = name_of(call.func)
@@ -99,7 +99,9 @@ class Builder:
             graph.decisive.update(x.value.index for x in (*args, *kwargs.values()) if isinstance(x, Traced))
         if name == "clone" or kwargs.get("copy"):
             source = args[0] if args else kwargs.get("input")
-            self._cloned.update([source.root.place] if isinstance(source, Traced) and source.root.is_input else ())
+            self._cloned.update(
+                [source.root.input_index] if isinstance(source, Traced) and source.root.is_input else ()
+            )
         try:
             with internals.unobserved():
                 returned = spelling.add(*args, **kwargs)
@@ -137,15 +139,15 @@ class Builder:
             return x
         return detach(x) if x.views else Traced(self.graph, x.meta, x.value.apply("detach"))
 
-    def _input(self, place: int, meta: Meta | None, given: Any) -> Traced | Passed | None:
+    def _input(self, input_index: int, meta: Meta | None, given: Any) -> Traced | RuntimeScalar | None:
         if meta is None or isinstance(given, torch.Tensor):
-            return meta and self.graph.tensor(place, meta)
-        return Passed(self.graph, place, given, meta.dtype, is_large(given))
+            return meta and self.graph.tensor(input_index, meta)
+        return RuntimeScalar(self.graph, input_index, given, meta.dtype, is_large(given))
 
     def _slot(self, value: Any) -> int:
         if value is None or value not in self._slots:
-            if (place := self._settled.get(len(self.values))) is not None:
-                value = self.graph.tensor(place, value.meta)
+            if (input_index := self._settled.get(len(self.values))) is not None:
+                value = self.graph.tensor(input_index, value.meta)
             self.values.append(self._placed(value, len(self.values)))
         return self._slots[value]
 

@@ -147,8 +147,8 @@ class Recording(RecordingState, TorchFunctionMode):
 
     def _apply_rules(self, node: Node) -> None:
         try:
-            for place, rule, dtype in node.rules:
-                self.inputs[place] = rule(dtype, self.inputs[place])
+            for input_index, rule, dtype in node.rules:
+                self.inputs[input_index] = rule(dtype, self.inputs[input_index])
         except Exception:  # which the function may catch, to go another way
             del self.inputs[self.node.inputs :]
             self.builder = None

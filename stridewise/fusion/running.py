@@ -40,12 +40,12 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     tensors: list[Any] = []
     slots: dict[int, int] = {}
     nested: dict[int, Tensor] = {}
-    places, containers, has_complex = [], [], False
-    for place, x in enumerate(values):
+    positions, containers, has_complex = [], [], False
+    for position, x in enumerate(values):
         if isinstance(x, Tensor):
             if (slot := slots.setdefault(id(x), len(tensors))) == len(tensors):
                 tensors.append(x)
-            places.append((place, slot))
+            positions.append((position, slot))
         elif isinstance(x, (tuple, list, dict)):
             containers.append(x)
             nested |= {id(item): item for item in tensors_in(x)}
@@ -63,8 +63,8 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
     recording = begin(tensors, signatures, id(getattr(function, "__code__", function)), nested)
     try:
-        for place, slot in places:
-            values[place] = recording.stand_ins[slot]
+        for position, slot in positions:
+            values[position] = recording.stand_ins[slot]
         if kwargs:
             result = recording.call(function, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
         else:
@@ -105,13 +105,13 @@ def _returned(recording: Recording, result: Any) -> tuple[tuple[int, ...], Calla
     for x in leaves:
         if not isinstance(x, _PLAIN_RESULTS):
             refuse(f"a function that returns a {type(x).__name__}: return tensors, in tuples, lists or dicts")
-    places = [place for place, x in enumerate(leaves) if type(x) is StandIn]
-    wanted = tuple(recording.slot_of(leaves[place]) for place in places)
+    positions = [position for position, x in enumerate(leaves) if type(x) is StandIn]
+    wanted = tuple(recording.slot_of(leaves[position]) for position in positions)
     others = [None if type(x) is StandIn else x for x in leaves]
 
     def rebuild(outputs: Outputs) -> Any:
-        for place, output in zip(places, outputs, strict=True):
-            others[place] = output
+        for position, output in zip(positions, outputs, strict=True):
+            others[position] = output
         return internals.tree_unflatten(others, structure)
 
     return wanted, rebuild

@@ -33,7 +33,7 @@ class RecordingState:
         self.stand_ins: list[StandIn] = []  # by slot
         self.node = self.root = ROOT  # the latter has only the arguments
         self.grad = self.forward_grad = True  # the caller's modes
-        self.inputs: list[Any] = []  # by place: tensors and numbers, in the order in which they were met
+        self.inputs: list[Any] = []  # tensors and numbers, in the order in which they were met
         self.nested: Collection[int] = ()
         self.slots: dict[int, int] = {}  # of the real tensors that the function itself holds, by id
         self.real: dict[int, Tensor] = {}  # those tensors, by slot

@@ -83,7 +83,7 @@ class Node:
         return self.result if isinstance(self.result, tuple) else (self.result,)
 
     @property
-    def places(self) -> range:
+    def input_indices(self) -> range:
         """Of the inputs that it adds."""
         return range(self.parent.inputs if self.parent else 0, self.inputs)
 
@@ -132,15 +132,18 @@ def slots_of(mask: int) -> Iterator[int]:
 
 
 def given_slots(path: Sequence[Node]) -> dict[int, int]:
-    """The place among the inputs of each slot that is one."""
+    """For each slot that is an input, its index among those."""
     return {
-        slot: place for node in path if not node.call for slot, place in zip(node.results, node.places, strict=True)
+        slot: input_index
+        for node in path
+        if not node.call
+        for slot, input_index in zip(node.results, node.input_indices, strict=True)
     }
 
 
 def given_values(path: Sequence[Node], inputs: Sequence[Any]) -> dict[int, Any]:
     """By slot."""
-    return {slot: inputs[place] for slot, place in given_slots(path).items()}
+    return {slot: inputs[input_index] for slot, input_index in given_slots(path).items()}
 
 
 def replay(
@@ -152,7 +155,7 @@ def replay(
     """Make the calls of a path for real, and fill the slots that `values` lacks. `made` may replace new tensors."""
     for node in path:
         if call := node.call:
-            numbers = iter([inputs[place] for place in node.places])
+            numbers = iter([inputs[input_index] for input_index in node.input_indices])
             args, kwargs = call.arguments(values, lambda _, numbers=numbers: next(numbers))  # type: ignore[misc]
             with torch.set_grad_enabled(call.grad), contextlib.ExitStack() as stack:
                 for device in dict(set(call.autocast) ^ set(autocast_dtypes())):

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape
-from ..tensors.graph import Reduced, TensorGraph, Whole
+from ..tensors.graph import Reduced, StoredTensor, TensorGraph
 
 _MAX_BLOCKS = 4  # of a larger result. Each is another copy of its steps, and more leave too few threads their registers
 _MAX_UNRELATED = 8  # results of one shape. Beyond that, those that read no common tensor get calls of their own
 
 
 class Group(NamedTuple):
-    outputs: list[Whole]  # equal shapes are neighbours
+    outputs: list[StoredTensor]  # equal shapes are neighbours
     reduced: Reduced | None = None  # if those after the first shape's have one element for each row
 
 
-def grouped(graph: TensorGraph, outputs: Sequence[Whole], may_stack: bool) -> list[Group]:
-    by_shape: dict[tuple[Shape, object, int], list[Whole]] = {}
+def grouped(graph: TensorGraph, outputs: Sequence[StoredTensor], may_stack: bool) -> list[Group]:
+    by_shape: dict[tuple[Shape, object, int], list[StoredTensor]] = {}
     for y in outputs:
         by_shape.setdefault((y.meta.shape, y.meta.device, graph.depth(y.step)), []).append(y)
     groups: list[Group] = []
@@ -42,7 +42,7 @@ def _related(graph: TensorGraph, group: Group) -> list[Group]:
     """Such as an optimizer's writes for each parameter, which would otherwise make a huge kernel for each shape."""
     if len(group.outputs) <= _MAX_UNRELATED or not _has_one_shape(group):
         return [group]
-    parts: dict[int, list[Whole]] = {}  # by the last result of each
+    parts: dict[int, list[StoredTensor]] = {}  # by the last result of each
     joined: dict[int, int] = {}  # by a result: the later one whose part took over its own
     readers: dict[int, int] = {}  # by an input's step: the last result that reads it
     for nth, y in enumerate(group.outputs):
@@ -57,14 +57,14 @@ def _related(graph: TensorGraph, group: Group) -> list[Group]:
     return [group._replace(outputs=outputs) for outputs in parts.values()]
 
 
-def _are_statistics(outputs: Sequence[Whole], reduced: Reduced, host: Group) -> bool:
+def _are_statistics(outputs: Sequence[StoredTensor], reduced: Reduced, host: Group) -> bool:
     kept = [size for dim, size in enumerate(reduced.shape) if size > 1 and dim not in reduced.dims]
     is_free = host.reduced == reduced or _has_one_shape(host)
     is_host = is_free and host.outputs[0].meta.shape == reduced.shape
     return is_host and kept == [size for size in outputs[0].meta.shape if size != 1]
 
 
-def _are_a_block(graph: TensorGraph, outputs: Sequence[Whole], host: Group) -> bool:
+def _are_a_block(graph: TensorGraph, outputs: Sequence[StoredTensor], host: Group) -> bool:
     """Such as a rotary embedding's keys, beside queries with more heads. One call reads their common inputs once.
 
     Both must come from a `cat`. Other results of different shapes are promised autograd nodes of their own.
@@ -85,7 +85,7 @@ def _has_one_shape(group: Group) -> bool:
     return group.outputs[0].meta.shape == group.outputs[-1].meta.shape
 
 
-def _behind(graph: TensorGraph, outputs: Sequence[Whole]) -> set[int]:
+def _behind(graph: TensorGraph, outputs: Sequence[StoredTensor]) -> set[int]:
     """The steps that they depend on."""
     steps: set[int] = set()
     pending = [y.step for y in outputs]

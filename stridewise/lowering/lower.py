@@ -5,22 +5,26 @@ import functools
 import graphlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 from ..autograd.unread import with_unread
 from ..formula.call import Call
 from ..formula.reductions import REDUCTIONS
-from ..runtime.schedule import Schedule, ScheduledWrite, take_views
-from ..runtime.stages import KernelStage, Stage, TorchStage
-from ..runtime.writes import CopyIn
-from ..tensors.graph import Computed, Fixed, Reduced, TensorGraph, Traced, Whole, as_returned, as_written
-from .copies import with_copies
+from ..runtime.schedule import Schedule, take_views
+from ..tensors.graph import (
+    Reduced,
+    StoredTensor,
+    TensorGraph,
+    TorchOperation,
+    Traced,
+    as_returned,
+    as_written,
+)
 from .grouping import grouped
 from .histories import Histories
 from .rounding import Rounding, rounding_for
+from .scheduling import Task, scheduled
 from .splits import Source, Splits
 from .windowing import TooWide, call_of
 
@@ -28,17 +32,8 @@ _OTHER_SHAPE = "gives a result of another shape or device"
 _READS_A_RESULT = "passes a gradient through a tensor that is returned or written (a returned `clone()` would not)"
 
 
-class _Task(NamedTuple):
-    """A stage before its values have pool indices."""
-
-    work: Call | Callable[..., Tensor]
-    operands: tuple[Source, ...]
-    outputs: tuple[Whole, ...]
-    reason: str | None = None
-
-
 class Uses(NamedTuple):
-    """What the caller knows of the results' future and of the inputs, by their places."""
+    """What the caller knows of the results' future and of the inputs, by their indices."""
 
     private: frozenset[int] = frozenset()  # never written: each gets its own gradient, and equal ones share memory
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
@@ -61,63 +56,21 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
     outputs = [root.as_view_of_root(nth) for nth, root in computed.items()]
     groups = grouped(graph, outputs, may_stack=not uses.are_shards)
     first = next((y for y in outputs if not graph.depth(y.step)), None)
-    wholes = [x.as_view_of_root(nth) for x, nth in zip(wanted, tensors, strict=True)]
-    rounding = Rounding() if uses.is_one_operation else rounding_for(graph, (y.step for y in wholes))
+    finals = [x.as_view_of_root(nth) for x, nth in zip(wanted, tensors, strict=True)]
+    rounding = Rounding() if uses.is_one_operation else rounding_for(graph, (y.step for y in finals))
     while True:
         lowering = _Lowering(graph, histories, rounding, saves_activations, uses._replace(overwritable=overwritable))
         for alike, reduced in groups:
             origin = graph.described[computed[alike[0].result or 0].current.index].origin
             why = _READS_A_RESULT if graph.depth(alike[0].step) else _OTHER_SHAPE if alike[0] != first else None
             lowering.add_call(alike, why and f"{origin} {why}", reduced)
-        sources = list(map(lowering.splits.source, wholes))
+        sources = list(map(lowering.splits.source, finals))
         tasks = lowering.ordered(sources)
         # Only now is it known whether PyTorch makes a `cat`, for which its parts are stored too.
-        stored = (y.step for y in (*wholes, *lowering.joined_parts))
+        stored = (y.step for y in (*finals, *lowering.joined_parts))
         if not lowering.joined_parts or rounding == (rounding := rounding_for(graph, stored)):
             break
-    return _scheduled(graph, tasks, sources, results, uses)
-
-
-def _scheduled(
-    graph: TensorGraph, tasks: Sequence[_Task], sources: Sequence[Source], results: Sequence[Traced], uses: Uses
-) -> Schedule:
-    """Give each value a pool index. `sources` has the results, and then the values of the writes."""
-    read = dict.fromkeys([*(x for task in tasks for x in task.operands), *sources, *graph.tensors])
-    count = max((x for x in read if isinstance(x, int)), default=-1) + 1
-    fixed = [x for x in read if isinstance(x, Fixed)]
-    pool: dict[Source, int] = {x: index for index, x in enumerate([*range(count), *fixed])}  # type: ignore[misc]
-    values: dict[int, dict[Source, ScheduledWrite]] = {}  # by the written input
-    for (root, (views, _, is_tracked, versions)), source in zip(graph.writes, sources[len(results) :], strict=True):
-        write = ScheduledWrite(root.place, tuple(view.take for view in views), is_tracked, versions)
-        values.setdefault(root.place, {})[source] = write
-    writes = tuple(write for own in values.values() for write in own.values())
-    # An input is written last, unless a later call reads its new values from memory.
-    early = {task.operands[0] for task in tasks if task.work is as_written}
-    late = (_Task(as_written, (index, *own), (None,)) for index, own in values.items() if index not in early)  # type: ignore[arg-type]
-    stages: list[Stage] = []
-    exposed, size = set(uses.exposed), len(pool)
-    for work, given, made, reason in (*tasks, *late):
-        operands, outputs = tuple(pool[x] for x in given), range(size, size := size + len(made))
-        pool.update(zip(made, outputs, strict=True))
-        if isinstance(work, Call):
-            stages.append(KernelStage(operands, outputs, work.prepared(), reason=reason))
-        elif work is as_written:
-            stages.append(CopyIn(operands, outputs, tuple(values[operands[0]].values())))
-        else:  # the zeros of `with_unread` would be plain tensors among shards
-            stages.append(TorchStage(operands, outputs, work, takes_shards=work is not with_unread, reason=reason))
-            exposed.update(outputs if work is as_returned else ())
-    schedule = Schedule(
-        count,
-        tuple(graph.tensors),
-        tuple(x.number for x in fixed),
-        tuple(stages),
-        size,
-        tuple(pool[x] for x in sources[: len(results)]),
-        writes,
-        may_record=any(not x.root.is_input for x in results) or any(write.is_tracked for write in writes),
-        needs_pytorch=bool(graph.behind_aliases - uses.constant),
-    )
-    return with_copies(schedule, exposed, uses.constant)
+    return scheduled(graph, tasks, sources, results, uses.exposed, uses.constant)
 
 
 class _Lowering:
@@ -126,10 +79,10 @@ class _Lowering:
     ) -> None:
         self.graph, self.splits, self.saves_activations, self.uses = graph, Splits(graph), saves_activations, uses
         self.histories, self.rounding = histories, rounding
-        self.joined_parts: list[Whole] = []  # of the `cat`s that are left to PyTorch
-        self.tasks: dict[Source, _Task] = {}  # by each of their outputs
+        self.joined_parts: list[StoredTensor] = []  # of the `cat`s that are left to PyTorch
+        self.tasks: dict[Source, Task] = {}  # by each of their outputs
 
-    def add_call(self, outputs: Sequence[Whole], reason: str | None, reduced: Reduced | None = None) -> None:
+    def add_call(self, outputs: Sequence[StoredTensor], reason: str | None, reduced: Reduced | None = None) -> None:
         """A task for the outputs, or several if one call cannot hold them."""
         if len(groups := self.histories.by_node(outputs)) > 1:
             return self._add_apart(groups, reason, "only some results pass a gradient to a tensor that is written")
@@ -158,41 +111,41 @@ class _Lowering:
         for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
             if unread:
                 stored[nth] = outputs[nth]._replace(is_bare=True)
-                self.tasks[outputs[nth]] = _Task(with_unread, (stored[nth], *unread), (outputs[nth],))
-        self.tasks |= dict.fromkeys(stored, _Task(self._sharing(call, stored), tuple(operands), tuple(stored), reason))
+                self.tasks[outputs[nth]] = Task(with_unread, (stored[nth], *unread), (outputs[nth],))
+        self.tasks |= dict.fromkeys(stored, Task(self._sharing(call, stored), tuple(operands), tuple(stored), reason))
 
-    def _add_apart(self, groups: Sequence[Sequence[Whole]], reason: str | None, why: str) -> None:
+    def _add_apart(self, groups: Sequence[Sequence[StoredTensor]], reason: str | None, why: str) -> None:
         """A call for each shape of each group."""
         calls = [list(alike) for group in groups for _, alike in itertools.groupby(group, lambda y: y.meta.shape)]
         for nth, outputs in enumerate(calls):
             self.add_call(outputs, reason or (why if nth else None))
 
-    def _sharing(self, call: Call, outputs: Sequence[Whole]) -> Call:
+    def _sharing(self, call: Call, outputs: Sequence[StoredTensor]) -> Call:
         values = [y._replace(result=None) if y.result in self.uses.private else y for y in outputs]
         originals = (*map(values.index, values), *range(len(values), len(call.outputs)))
         return call if len(set(originals)) == len(originals) else dataclasses.replace(call, originals=originals)
 
-    def _come_first(self, operands: Sequence[Source], outputs: Sequence[Whole]) -> bool:
+    def _come_first(self, operands: Sequence[Source], outputs: Sequence[StoredTensor]) -> bool:
         """Whether a call reads only steps before all that it stores, so that no two calls can wait for each other."""
-        steps = [x.step for x in operands if isinstance(x, Whole)]
+        steps = [x.step for x in operands if isinstance(x, StoredTensor)]
         computed = (index for index in steps if self.graph.steps[index].op != "input")
         return max(computed, default=-1) < min(y.step for y in outputs)
 
-    def ordered(self, results: Sequence[Source]) -> list[_Task]:
+    def ordered(self, results: Sequence[Source]) -> list[Task]:
         """The tasks that these need, each after those that it reads. It adds the ones that are missing."""
         needs: dict[Source, tuple[Source, ...]] = {}
         pending = list(results)
         while pending:
             if (source := pending.pop()) not in needs:
-                if isinstance(source, Whole) and source not in self.tasks:
+                if isinstance(source, StoredTensor) and source not in self.tasks:
                     self._add_task(source, results)
-                needs[source] = self.tasks[source].operands if isinstance(source, Whole) else ()
+                needs[source] = self.tasks[source].operands if isinstance(source, StoredTensor) else ()
                 pending += needs[source]
         readers = Counter(source for operands in needs.values() for source in operands)
-        tasks: dict[Source, _Task] = {}  # by the first output of each
+        tasks: dict[Source, Task] = {}  # by the first output of each
         order = graphlib.TopologicalSorter(dict(reversed(needs.items()))).static_order()
         for source in sorted(order, key=lambda source: not self._is_view_of_input(source)):  # before any is written
-            if isinstance(source, Whole) and (task := self.tasks[source]).outputs[0] not in tasks:
+            if isinstance(source, StoredTensor) and (task := self.tasks[source]).outputs[0] not in tasks:
                 # A stored step can be a result itself, unless a call would save it for its backward.
                 if _only_copies(task) and readers[task.operands[0]] == 1 and not self._would_expose(task):
                     task = task._replace(work=lambda x: x, reason=None)
@@ -200,44 +153,44 @@ class _Lowering:
         return list(tasks.values())
 
     def _is_view_of_input(self, source: Source) -> bool:
-        if not isinstance(source, Whole):
+        if not isinstance(source, StoredTensor):
             return False
         return bool(source.views) and self.splits.source(source._replace(views=())) in self.graph.tensors
 
-    def _would_expose(self, copy: _Task) -> bool:
+    def _would_expose(self, copy: Task) -> bool:
         work, _, outputs, _ = self.tasks[stored := copy.operands[0]]
         if work in (as_returned, as_written):
             return True
         is_saved = outputs.index(stored) in work.saved if isinstance(work, Call) else work is with_unread
         return is_saved and copy.outputs[0].result in self.uses.overwritable
 
-    def _add_task(self, whole: Whole, results: Sequence[Source]) -> None:
-        step = self.graph.steps[whole.step]
-        if whole.views:
-            bases = [whole._replace(views=whole.views[:count]) for count in range(len(whole.views))]
+    def _add_task(self, tensor: StoredTensor, results: Sequence[Source]) -> None:
+        step = self.graph.steps[tensor.step]
+        if tensor.views:
+            bases = [tensor._replace(views=tensor.views[:count]) for count in range(len(tensor.views))]
             base = next((x for x in reversed(bases) if x in results), bases[0])  # the gradient must pass that result
-            take = functools.partial(take_views, whole.views[len(base.views) :])
-            self.tasks[whole] = _Task(take, (self.splits.source(base),), (whole,))
-        elif step.op == "torch" and whole == self.splits.stored(whole.step):
-            origin, why = self.graph.described[whole.step].origin, step.detail.why
-            self._add_computed(whole, step.detail, f"{origin} {why}" if why else None)
-        elif step.op in REDUCTIONS and whole == self.splits.stored(whole.step):
+            take = functools.partial(take_views, tensor.views[len(base.views) :])
+            self.tasks[tensor] = Task(take, (self.splits.source(base),), (tensor,))
+        elif step.op == "torch" and tensor == self.splits.stored(tensor.step):
+            origin, why = self.graph.described[tensor.step].origin, step.detail.why
+            self._add_computed(tensor, step.detail, f"{origin} {why}" if why else None)
+        elif step.op in REDUCTIONS and tensor == self.splits.stored(tensor.step):
             alike = (index for index in sorted(self.splits.reasons) if self.graph.steps[index].detail == step.detail)
-            alike = (index for index in alike if self.graph.depth(index) == self.graph.depth(whole.step))
-            outputs = [y for y in map(self.splits.stored, alike) if y.meta.device == whole.meta.device]
-            self.add_call([y for y in outputs if y not in self.tasks], self.splits.reasons[whole.step])
+            alike = (index for index in alike if self.graph.depth(index) == self.graph.depth(tensor.step))
+            outputs = [y for y in map(self.splits.stored, alike) if y.meta.device == tensor.meta.device]
+            self.add_call([y for y in outputs if y not in self.tasks], self.splits.reasons[tensor.step])
         else:
-            self.add_call([whole], self.splits.reasons.get(whole.step))
+            self.add_call([tensor], self.splits.reasons.get(tensor.step))
 
-    def _add_computed(self, whole: Whole, computed: Computed, reason: str | None) -> None:
+    def _add_computed(self, tensor: StoredTensor, computed: TorchOperation, reason: str | None) -> None:
         operands = tuple(map(self.splits.source, computed.operands))
-        self.tasks[whole] = _Task(computed.function, operands, (whole,), reason)
+        self.tasks[tensor] = Task(computed.function, operands, (tensor,), reason)
 
 
-def _only_copies(task: _Task) -> bool:
+def _only_copies(task: Task) -> bool:
     """Whether it is a call that copies a tensor of the schedule's own into one just like it."""
     call = task.work
     if not isinstance(call, Call) or len(call.formula.steps) != 1 or call.inputs != call.outputs:
         return False
     (stored,) = task.operands
-    return isinstance(stored, Whole) and not stored.views and stored.meta == task.outputs[0].meta
+    return isinstance(stored, StoredTensor) and not stored.views and stored.meta == task.outputs[0].meta

@@ -1,9 +1,9 @@
 """Where a graph of tensors is split: one call stores that step, and later ones read it as they read an input."""
 
 from ..formula.shapes import dense_strides
-from ..tensors.graph import Fixed, TensorGraph, Whole
+from ..tensors.graph import BakedScalar, StoredTensor, TensorGraph
 
-Source = Whole | Fixed | int  # a real tensor or a number; an int is the place of an input
+Source = StoredTensor | BakedScalar | int  # a real tensor or a number; an int is the index of an input
 
 
 class Splits:
@@ -23,17 +23,17 @@ class Splits:
             index = self.graph.steps[index].args[0]
         return not self.is_stored(index)
 
-    def stored(self, index: int) -> Whole:
+    def stored(self, index: int) -> StoredTensor:
         """The real tensor from which calls read a step."""
         step = self.graph.steps[index]
         if step.op in ("cat", "torch"):
-            return Whole(index, (step.detail.by_torch if step.op == "cat" else step.detail).meta)
+            return StoredTensor(index, (step.detail.by_torch if step.op == "cat" else step.detail).meta)
         meta = self.graph.described[index].meta
         if step.op != "input":  # in the step's own dtype, so that the split rounds nothing
             meta = meta._replace(strides=dense_strides(meta.shape), dtype=step.dtype)
-        return Whole(index, meta)
+        return StoredTensor(index, meta)
 
-    def source(self, whole: Whole) -> Source:
-        step = self.graph.steps[whole.step]
-        is_input = step.op == "input" and self.graph.varies(whole.step) and whole == self.stored(whole.step)
-        return step.detail[0] if is_input else whole  # type: ignore[no-any-return]
+    def source(self, tensor: StoredTensor) -> Source:
+        step = self.graph.steps[tensor.step]
+        is_input = step.op == "input" and self.graph.varies(tensor.step) and tensor == self.stored(tensor.step)
+        return step.detail[0] if is_input else tensor  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ from ..formula.primitives import HALF_VARIANTS
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcasts_to
 from ..formula.windows import Move, Walk, Window, overlap
-from ..tensors.graph import Reduced, Whole
+from ..tensors.graph import Reduced, StoredTensor
 from .budget import Budget, OverBudget
 from .rounding import Rounding
 from .splits import Source, Splits
@@ -49,7 +49,7 @@ class _Reads(NamedTuple):
 def call_of(
     splits: Splits,
     rounding: Rounding,
-    outputs: Sequence[Whole],
+    outputs: Sequence[StoredTensor],
     reduced: Reduced | None,
     may_be_saved: tuple[bool, ...],
     saves_activations: bool,
@@ -60,12 +60,12 @@ def call_of(
     graph, values, specs = Graph(), {}, []
     operands: list[Source] = []
 
-    def place(index: int) -> float:
+    def input_order(index: int) -> float:
         return (
             steps[index].detail[0] if steps[index].op == "input" and type(steps[index].detail[0]) is int else math.inf
         )
 
-    for index in sorted(reads.loaded, key=place):  # inputs first and in order, as a built-in's operands are
+    for index in sorted(reads.loaded, key=input_order):  # inputs first and in order, as a built-in's operands are
         for source, spec, walks in _operands(splits, index, reads.loaded[index], pieces.shape, device):
             for walk, nth in walks.items():
                 values[index, walk] = graph.input(len(operands), spec.dtype, nth).to(steps[index].dtype)
@@ -90,7 +90,7 @@ def call_of(
     branches = tuple(nth for nth, y in enumerate(outputs) if splits.graph.history(y.step))
     call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices), branches=branches)
     if dims:
-        are_tensors = tuple(isinstance(x, Whole) or x in splits.graph.tensors for x in operands)
+        are_tensors = tuple(isinstance(x, StoredTensor) or x in splits.graph.tensors for x in operands)
         call = saving_cheapest(call, are_tensors, may_be_saved)
     elif saves_activations:
         lossy = (any(_loses(values[y.step, walk], unrounded) for walk in walks) for y, walks in written)
@@ -106,7 +106,7 @@ def _loses(result: Value, unrounded: Container[int]) -> bool:
     return op == "cast" and dtype.itemsize < result.graph.steps[args[0]].dtype.itemsize and args[0] not in unrounded
 
 
-def _output(output: Whole, walks: Sequence[Walk], shape: Shape) -> Spec:
+def _output(output: StoredTensor, walks: Sequence[Walk], shape: Shape) -> Spec:
     own_shape, strides, dtype, _ = output.meta
     if own_shape == shape:
         return Spec(own_shape, strides, dtype)
@@ -118,7 +118,7 @@ def _spec(own_shape: Shape, strides: Shape, dtype: torch.dtype, windows: tuple[W
     return Spec(own_shape, strides, dtype, () if is_plain else windows)
 
 
-def _fitted(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -> tuple[Pieces, _Reads]:
+def _fitted(splits: Splits, outputs: Sequence[StoredTensor], reduced: Reduced | None) -> tuple[Pieces, _Reads]:
     """Divide the outputs, and split the graph, until every read can be followed to a stored tensor."""
     whole = Pieces.of([y.meta.shape for y in outputs], reduced)
     pieces, dividing = whole, None  # and the last step that divided them
@@ -153,7 +153,9 @@ def _fitted(splits: Splits, outputs: Sequence[Whole], reduced: Reduced | None) -
         pieces, dividing = whole, None
 
 
-def _followed(splits: Splits, outputs: Sequence[Whole], pieces: Pieces, own: Container[int], budget: Budget) -> _Reads:
+def _followed(
+    splits: Splits, outputs: Sequence[StoredTensor], pieces: Pieces, own: Container[int], budget: Budget
+) -> _Reads:
     """From the outputs back. `own` has the split steps that this very call stores."""
     graph, shape, empty, reads = splits.graph, pieces.shape, 0 in pieces.shape, _Reads({}, {})
     walks: dict[int, dict[Walk, None]] = {}
@@ -216,22 +218,22 @@ def _operands(
     if not splits.graph.varies(index):
         yield step.detail[0], Spec((), (), step.dtype), dict.fromkeys(loads, 0)
         return
-    whole = splits.stored(index)
-    own_shape, strides, dtype, own_device = whole.meta
+    tensor = splits.stored(index)
+    own_shape, strides, dtype, own_device = tensor.meta
     if own_shape and own_device != device:  # only single elements of a CPU tensor can have got here, as scalars
         for walk in loads:
             element = (0,) * len(own_shape) if 0 in shape else window_of(walk, own_shape, shape).start
-            yield whole._replace(views=(operator.itemgetter(element),)), Spec((), (), dtype), {walk: 0}
+            yield tensor._replace(views=(operator.itemgetter(element),)), Spec((), (), dtype), {walk: 0}
     elif 0 in shape:
         nothing = () if broadcasts_to(own_shape, shape) else (Window((0,) * len(own_shape), (Move(),) * len(shape)),)
-        yield splits.source(whole), Spec(own_shape, strides, dtype, nothing), dict.fromkeys(loads, 0)
+        yield splits.source(tensor), Spec(own_shape, strides, dtype, nothing), dict.fromkeys(loads, 0)
     else:
         if None in loads.values():
-            whole, own_shape, strides = whole._replace(views=(Tensor.flatten,)), (math.prod(own_shape),), (1,)
+            tensor, own_shape, strides = tensor._replace(views=(Tensor.flatten,)), (math.prod(own_shape),), (1,)
             loads = {walk: window_of(walk, own_shape, shape) for walk in loads}
         for group in _disjoint({walk: window for walk, window in loads.items() if window}, own_shape, shape):
             spec = _spec(own_shape, strides, dtype, tuple(group.values()), shape)
-            yield splits.source(whole), spec, {walk: nth for nth, walk in enumerate(group)}
+            yield splits.source(tensor), spec, {walk: nth for nth, walk in enumerate(group)}
 
 
 def _disjoint(windows: dict[Walk, Window], own_shape: Shape, shape: Shape) -> list[dict[Walk, Window]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from .. import autograd, kernels, lowering, planning, sizes
 from .. import torch_internals as internals
 from ..backends import requested_backend, resolve
 from ..formula.shapes import broadcast_shape, is_dense
@@ -54,9 +55,7 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
 
 _REPLACEMENTS = _replacements()
 _ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
-_EXECUTING_LAYERS = tuple(
-    f"stridewise.{layer}" for layer in ("autograd.", "kernels.", "planning.", "lowering.", "sizes.")
-)
+_EXECUTING_LAYERS = tuple(f"{layer.__name__}." for layer in (lowering, autograd, kernels, planning, sizes))
 
 
 @contextmanager

@@ -46,6 +46,6 @@ def _build(named: Named, count: int, dim: int, device: torch.device) -> Tensor:
     # Filled eight codes at a time, since a copy from the host would synchronize.
     words = by_slice.view(np.int64)
     table = torch.zeros(len(words), dtype=torch.int64, device=device)
-    for place in np.flatnonzero(words).tolist():
-        table[place].fill_(int(words[place]))
+    for index in np.flatnonzero(words).tolist():
+        table[index].fill_(int(words[index]))
     return table.view(torch.uint8)[:count].view(count, *[1] * (-1 - dim))

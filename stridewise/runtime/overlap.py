@@ -47,13 +47,13 @@ def needs_copy(source: Any, target: Tensor) -> bool:
 
 def any_share_memory(tensors: Sequence[Any], spans: Mapping[int, int], written: Container[int]) -> bool:
     """Whether a written tensor shares memory with another, among those whose spans are given."""
-    reaching: list[tuple[int, int]] = []  # the ends and places of those that start earlier
-    for start, place in sorted([(tensors[place].data_ptr(), place) for place, size in spans.items() if size]):
+    reaching: list[tuple[int, int]] = []  # the ends and indices of those that start earlier
+    for start, index in sorted([(tensors[index].data_ptr(), index) for index, size in spans.items() if size]):
         reaching = [item for item in reaching if item[0] > start]
         for _, other in reaching:
-            if (place in written or other in written) and _share_memory(tensors[place], tensors[other]):
+            if (index in written or other in written) and _share_memory(tensors[index], tensors[other]):
                 return True
-        reaching.append((start + spans[place], place))
+        reaching.append((start + spans[index], index))
     return False
 
 

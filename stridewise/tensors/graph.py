@@ -6,8 +6,8 @@ So a reshape needs no step, and a broadcast needs one.
 - "view" takes elements from its argument, at an offset and strides (`Strided`).
 - "cat" joins its arguments (`Joined`).
 - "half" is its fp32 argument, which PyTorch would round to a half. rounding.py decides whether we do.
-- "replace" is its argument, in place of a value whose history had these further inputs (a set of places).
-- "torch" is computed by PyTorch, between two calls (`Computed`). It may be just a tensor that the caller can see.
+- "replace" is its argument, in place of a value whose history had these further inputs (a set of their indices).
+- "torch" is computed by PyTorch, between two calls (`TorchOperation`). It may be just a tensor that the caller can see.
 
 A reduction takes each run of as many elements as a row has (`Reduced`).
 """
@@ -71,7 +71,7 @@ class View(NamedTuple):
     is_counted: bool = True  # whether a write through it changes the version
 
 
-class Whole(NamedTuple):
+class StoredTensor(NamedTuple):
     """A step as a real tensor, or a view of that."""
 
     step: int
@@ -81,9 +81,9 @@ class Whole(NamedTuple):
     is_bare: bool = False  # as its call gives it, before it joins the history of inputs that it does not read
 
 
-class Computed(NamedTuple):
+class TorchOperation(NamedTuple):
     function: Callable[..., Tensor]
-    operands: tuple[Whole, ...]
+    operands: tuple[StoredTensor, ...]
     meta: Meta
     why: str = ""  # for `explain`
 
@@ -109,7 +109,7 @@ class Reduced(NamedTuple):
         return math.prod(self.shape[dim] for dim in self.dims)
 
 
-class Fixed(NamedTuple):
+class BakedScalar(NamedTuple):
     """A number that a path fixes, such as a row's length. It is passed at launch too."""
 
     number: Number
@@ -120,7 +120,7 @@ class Fixed(NamedTuple):
 class Joined(NamedTuple):
     dim: int
     sizes: Shape  # of the parts, along `dim`
-    by_torch: Computed  # in case no call can hold the parts
+    by_torch: TorchOperation  # in case no call can hold the parts
 
 
 class Described(NamedTuple):
@@ -128,7 +128,7 @@ class Described(NamedTuple):
     origin: str  # the torch call that made it, for `explain`
 
 
-class Written(NamedTuple):
+class PendingWrite(NamedTuple):
     """New values for a view of an input."""
 
     views: tuple[View, ...]
@@ -138,19 +138,19 @@ class Written(NamedTuple):
 
 
 class NumberRule(NamedTuple):
-    """How the number at a place among the inputs is checked and converted, on every call."""
+    """How a number among the inputs is checked and converted, on every call."""
 
-    place: int
+    input_index: int
     rule: numbers.Rule
     dtype: torch.dtype
 
 
 @dataclass(eq=False, slots=True)
-class Passed:
+class RuntimeScalar:
     """A number that is passed at launch, so that a new value compiles nothing."""
 
     graph: TensorGraph
-    place: int
+    input_index: int
     number: Number  # on this call
     dtype: torch.dtype
     is_large: bool  # beyond int64
@@ -175,7 +175,7 @@ class Traced:
             current = graph.add(Step("half", (current.index,), current.dtype, meta.dtype))
         self.graph, self.meta, self.current = graph, meta, current
         self.given = current if is_input else None  # an input's values before any write
-        self.written: tuple[Written, ...] = ()  # to an input, in order
+        self.written: tuple[PendingWrite, ...] = ()  # to an input, in order
         # The real tensors from which later steps read a root's last values, each with the views that lead to it.
         self.real: tuple[tuple[tuple[View, ...], Value], ...] = ()
         self.final: Value | None = None  # once there is one: the step that the root's results are taken from
@@ -193,7 +193,7 @@ class Traced:
         return self.given is not None
 
     @property
-    def place(self) -> int:
+    def input_index(self) -> int:
         """Of an input."""
         return self.given.step.detail[0]  # type: ignore[union-attr, no-any-return]
 
@@ -226,12 +226,12 @@ class Traced:
         self.graph.hold(other.value, meta)
         return other
 
-    def as_view_of_root(self, result: int | None = None) -> Whole:
+    def as_view_of_root(self, result: int | None = None) -> StoredTensor:
         root = self.root
         views = tuple(view.take for view in self.views)
         if root.given:
-            return Whole((root.final or root.given).index, root.meta, views)
-        return Whole((root.final or root.rounded).index, root.meta, views, result)
+            return StoredTensor((root.final or root.given).index, root.meta, views)
+        return StoredTensor((root.final or root.rounded).index, root.meta, views, result)
 
     def read_from_memory(self, results: Sequence[int]) -> int:
         """From now on, steps read the real tensor that has these last values. Returns its step.
@@ -241,10 +241,10 @@ class Traced:
         graph, root = self.graph, self.root
         if self.written:
             values = (write.value.as_view_of_root(nth) for write, nth in zip(self.written, results, strict=True))
-            computed = Computed(as_written, (self.as_view_of_root(), *values), self.meta)
+            computed = TorchOperation(as_written, (self.as_view_of_root(), *values), self.meta)
         else:
             root.final = root.final or root.given or root.rounded
-            computed = Computed(as_returned, (self.as_view_of_root(results[0]),), self.meta)
+            computed = TorchOperation(as_returned, (self.as_view_of_root(results[0]),), self.meta)
         real = graph.add(Step("torch", (), self.meta.dtype, computed))
         graph.describe(real, self.meta)
         graph.visible.add(real.index)
@@ -252,12 +252,12 @@ class Traced:
         root.real += ((self.views, real),)
         return real.index
 
-    def whole(self) -> Whole:
+    def as_stored(self) -> StoredTensor:
         """Its own elements, in any layout, for PyTorch to read."""
         if self.root.is_input and not self.root.written:
             return self.as_view_of_root()
         meta = self.meta._replace(strides=dense_strides(self.meta.shape)) if self.views else self.meta
-        return Whole(self.rounded.index, meta)
+        return StoredTensor(self.rounded.index, meta)
 
 
 def same_elements(a: tuple[View, ...], b: tuple[View, ...]) -> bool:
@@ -276,7 +276,7 @@ class TensorGraph(Graph):
         super().__init__()
         self.described: dict[int, Described] = {}  # the steps that are tensors of the function
         self.decisive: set[int] = set()  # the tensors of integers or bools, and the arguments of other jumps
-        self.tensors: set[int] = set()  # the places of the inputs that are not numbers
+        self.tensors: set[int] = set()  # the inputs that are not numbers
         self.rules: list[NumberRule] = []
         self.origin = "an argument"  # of the operation being added
         self.autocast: dict[str, torch.dtype] = {}  # by each type of device on which autocast is on for it
@@ -296,12 +296,12 @@ class TensorGraph(Graph):
         if not meta.dtype.is_floating_point:
             self.decisive.add(value.index)
 
-    def tensor(self, place: int, meta: Meta) -> Traced:
-        self.tensors.add(place)
-        return Traced(self, meta, self.input(place, meta.dtype), is_input=True)
+    def tensor(self, input_index: int, meta: Meta) -> Traced:
+        self.tensors.add(input_index)
+        return Traced(self, meta, self.input(input_index, meta.dtype), is_input=True)
 
     @property
-    def writes(self) -> list[tuple[Traced, Written]]:
+    def writes(self) -> list[tuple[Traced, PendingWrite]]:
         """Those that reach inputs. Their values are numbered after the function's results."""
         return [(root, write) for root in dict.fromkeys(self.written) for write in root.written]
 
@@ -335,7 +335,7 @@ class TensorGraph(Graph):
         return self._facts_of(index).varies
 
     def history(self, index: int) -> frozenset[int]:
-        """The places of the tensors to which PyTorch would pass a step's gradient."""
+        """The inputs to which PyTorch would pass a step's gradient."""
         return self._facts_of(index).history
 
     def replacing(self, old: Value, new: Value) -> Value:
@@ -349,7 +349,9 @@ class TensorGraph(Graph):
         return None if last < 0 else self.steps[last].detail
 
     def number(self, number: Number, dtype: torch.dtype) -> Value:
-        return self.add(Step("input", (), number_dtype(number), (Fixed(number, dtype, repr(number)), 0))).to(dtype)
+        return self.add(Step("input", (), number_dtype(number), (BakedScalar(number, dtype, repr(number)), 0))).to(
+            dtype
+        )
 
     def index(self, length: int, device: torch.device) -> Value:
         """The numbers from 0, without memory."""
@@ -367,7 +369,7 @@ class TensorGraph(Graph):
         return viewed
 
     def operand(
-        self, x: Traced | Passed | Fixed | Number, shape: Shape, rule: numbers.Rule, dtype: torch.dtype
+        self, x: Traced | RuntimeScalar | BakedScalar | Number, shape: Shape, rule: numbers.Rule, dtype: torch.dtype
     ) -> TypedValue:
         """A tensor broadcast to `shape`, or a number by its rule for an operation in `dtype`."""
         if isinstance(x, Traced):
@@ -375,12 +377,12 @@ class TensorGraph(Graph):
             if own != shape:
                 value = self.view(value, Strided.broadcasting(own, shape), x.meta.device)
             return TypedValue(value, *x.kind)
-        if isinstance(x, Passed):
-            value = self.input(x.place, number_dtype(rule(dtype, x.number)))
+        if isinstance(x, RuntimeScalar):
+            value = self.input(x.input_index, number_dtype(rule(dtype, x.number)))
             if x.is_large or rule is not numbers.operand:
-                self.rules.append(NumberRule(x.place, rule, dtype))
+                self.rules.append(NumberRule(x.input_index, rule, dtype))
             return TypedValue(value, *x.kind)
-        if isinstance(x, Fixed):
+        if isinstance(x, BakedScalar):
             return TypedValue(self.number(number := rule(dtype, x.number), number_dtype(number)), x.dtype, NUMBER)
         number = rule(dtype, x)
         return TypedValue(self.constant(number, number_dtype(number)), number_dtype(x), NUMBER)

@@ -16,7 +16,7 @@ from ...formula.operations import OPERATIONS, operate, result_dtype, select
 from ...formula.shapes import Shape, broadcast_shape, dense_strides, result_strides, strides_like
 from ...runtime.schedule import take_views
 from ..errors import Unknown
-from ..graph import Computed, Fixed, Meta, Passed, Traced, Written, same_elements
+from ..graph import BakedScalar, Meta, PendingWrite, RuntimeScalar, TorchOperation, Traced, same_elements
 
 
 def emit(name: str, *operands: Any) -> Traced:
@@ -26,11 +26,11 @@ def emit(name: str, *operands: Any) -> Traced:
     metas: list[Meta | None] = []
     kinds = []
     for x in operands:
-        if type(x) is Traced or type(x) is Passed:
+        if type(x) is Traced or type(x) is RuntimeScalar:
             graph = x.graph
             kinds.append(x.kind)
-        elif isinstance(x, (int, float, Fixed)):
-            kinds.append(kind_of(x.number if isinstance(x, Fixed) else x))
+        elif isinstance(x, (int, float, BakedScalar)):
+            kinds.append(kind_of(x.number if isinstance(x, BakedScalar) else x))
         else:
             raise Unknown(f"an operand of type {type(x).__name__}")
         metas.append(x.meta if type(x) is Traced else None)
@@ -115,7 +115,7 @@ def cast(input: Traced, dtype: torch.dtype) -> Traced:
 
 
 def filled(input: Traced, fill_value: Any, meta: Meta) -> Traced:
-    if not isinstance(fill_value, (Passed, int, float)):
+    if not isinstance(fill_value, (RuntimeScalar, int, float)):
         raise Unknown("a fill value that is not a number")
     value = input.graph.operand(fill_value, (), numbers.stored, meta.dtype).value
     return Traced(input.graph, meta, value.to(meta.dtype))
@@ -171,18 +171,20 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
     new = Traced(graph, meta, graph.replacing(root.current, value))
     if any(view.strided for view in views):
         write = functools.partial(_write_through, [view.take for view in target.views if view.is_tracked])
-        operands = root.whole(), Traced(graph, meta, value).whole()
-        value = graph.add(Step("torch", (), dtype, Computed(write, operands, root.meta, "writes to part of a tensor")))
+        operands = root.as_stored(), Traced(graph, meta, value).as_stored()
+        value = graph.add(
+            Step("torch", (), dtype, TorchOperation(write, operands, root.meta, "writes to part of a tensor"))
+        )
     else:
         value = new.current
     if root.is_input:
-        _note_write(root, Written(target.views, new, is_tracked, all(view.is_counted for view in views)))
+        _note_write(root, PendingWrite(target.views, new, is_tracked, all(view.is_counted for view in views)))
     _hold(root, value)
     graph.written.append(root)
     return target
 
 
-def _note_write(root: Traced, write: Written) -> None:
+def _note_write(root: Traced, write: PendingWrite) -> None:
     """It replaces the last ones, as far as it covers them."""
     earlier, is_whole = list(root.written), same_elements(write.views, ())
     while earlier and (is_whole or same_elements(earlier[-1].views, write.views)):

@@ -13,7 +13,7 @@ from ...formula.call import common_device
 from ...formula.dtypes import HALVES, SUPPORTED
 from ...formula.graph import Step
 from ..errors import BadArguments, Unknown
-from ..graph import Computed, Meta, Traced
+from ..graph import Meta, TorchOperation, Traced
 from .elementwise import cast
 
 _NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -81,11 +81,11 @@ def _left_to_torch(func: Any, values: Sequence[Any], keywords: tuple[str, ...], 
         if y.dtype not in SUPPORTED:
             raise Unknown(f"a result of dtype {y.dtype}")
         meta, graph = Meta(tuple(y.shape), y.stride(), y.dtype, device), tensors[0].graph
-        operands, why = tuple(x.whole() for x in tensors), "has an empty tensor or arguments that no kernel takes"
+        operands, why = tuple(x.as_stored() for x in tensors), "has an empty tensor or arguments that no kernel takes"
         return Traced(
             graph,
             meta,
-            graph.add(Step("torch", (), y.dtype, Computed(functools.partial(call, pick), operands, meta, why))),
+            graph.add(Step("torch", (), y.dtype, TorchOperation(functools.partial(call, pick), operands, meta, why))),
         )
 
     if isinstance(probed, Tensor):

@@ -10,7 +10,7 @@ from ...formula.call import common_device, resized
 from ...formula.dtypes import DIMENSIONED, compute_dtype, promote
 from ...formula.graph import Step
 from ...formula.shapes import Shape
-from ..graph import Computed, Joined, Meta, Traced
+from ..graph import Joined, Meta, TorchOperation, Traced
 from .elementwise import cast, strides_in
 from .fallback import raise_torchs_error
 from .views import one_view, shared_format
@@ -32,7 +32,7 @@ def cat(tensors: Sequence[Traced], dim: int = 0, *, axis: int | None = None) -> 
     sizes = tuple(x.meta.shape[dim] for x in parts)
     shape = resized(first, dim, sum(sizes))
     meta = Meta(shape, strides_in(shape, shared_format(metas)), dtype, device)
-    by_torch = Computed(functools.partial(_cat, dim, meta.strides), tuple(x.whole() for x in parts), meta)
+    by_torch = TorchOperation(functools.partial(_cat, dim, meta.strides), tuple(x.as_stored() for x in parts), meta)
     values = tuple(x.value.widen().index for x in parts)
     joined = graph.add(Step("cat", values, compute_dtype(dtype), Joined(dim, sizes, by_torch)))
     for x in tensors:  # the empty ones get gradients too

@@ -12,7 +12,7 @@ from ... import torch_internals as internals
 from ...formula import numbers
 from ...formula.primitives import CHECKS
 from ...formula.random import random_bits
-from ..graph import Passed, Traced
+from ..graph import RuntimeScalar, Traced
 from .elementwise import is_probability, like
 
 _BITS = 24  # of a uniform number, as many as fp32 holds
@@ -33,9 +33,9 @@ def random_integers(input: Tensor, seed: Tensor, nth: int, is_coarse: bool) -> T
     return torch.zeros_like(input, dtype=torch.int32) + bits.int()
 
 
-def add_random_integers(input: Traced, seed: Traced, nth: Passed, is_coarse: bool) -> Traced:
+def add_random_integers(input: Traced, seed: Traced, nth: RuntimeScalar, is_coarse: bool) -> Traced:
     graph, (shape, _, _, device) = input.graph, input.meta
-    key = graph.operand(seed, shape, numbers.operand, torch.int64).value + graph.input(nth.place, torch.int64)
+    key = graph.operand(seed, shape, numbers.operand, torch.int64).value + graph.input(nth.input_index, torch.int64)
     bits = key.apply("random16" if is_coarse else "random32", graph.index(math.prod(shape), device))
     return Traced(graph, like(input, torch.int32), bits.to(torch.int32))
 

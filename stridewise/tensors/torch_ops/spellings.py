@@ -14,7 +14,7 @@ from ...formula import conventions
 from ...formula.dtypes import number_dtype
 from ...formula.operations import OPERATIONS
 from ..errors import Unknown
-from ..graph import Fixed, Traced
+from ..graph import BakedScalar, Traced
 from . import distances, joins, layers, losses, norms, random, reductions, views
 from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite, refilled
 from .fallback import ours_or_torchs
@@ -151,7 +151,7 @@ def _floats(input: Traced) -> bool:
 def _round(input: Traced, *, decimals: int | None = None) -> Traced:
     if decimals is None:
         return emit("round", input)
-    return emit("round_to", input, Fixed(math.copysign(10.0 ** abs(decimals), decimals), torch.float64))
+    return emit("round_to", input, BakedScalar(math.copysign(10.0 ** abs(decimals), decimals), torch.float64))
 
 
 def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
@@ -161,7 +161,7 @@ def _hardtanh(input: Traced, min_val: Any = -1.0, max_val: Any = 1.0) -> Traced:
         if not conventions.installed().clamp_drops_slack_bounds:
             raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
         min_val = 0
-    bounds = [Fixed(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
+    bounds = [BakedScalar(x, number_dtype(x)) if isinstance(x, (int, float)) else x for x in (min_val, max_val)]
     return emit("hardtanh", input, *bounds)
 
 

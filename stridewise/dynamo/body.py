@@ -1,4 +1,4 @@
-"""Some nodes of a graph as a plain function. Equal programs are one built-in, so identical layers are recorded once."""
+"""Some nodes of a graph as a plain function. Equal bodies are one built-in, so identical layers are recorded once."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .nodes import example, function_of
 
 @dataclass(frozen=True)
 class _Slot:
-    """A place among the program's arguments and then its steps' results."""
+    """A position among the body's arguments and then its steps' results."""
 
     index: int
 
@@ -29,14 +29,14 @@ class _Step(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The nodes that a program is given. A number can be in both."""
+    """The nodes that a body is given. A number can be in both."""
 
     operands: tuple[Node, ...]  # tensors, and numbers that are passed at launch
     options: tuple[Node, ...]  # numbers that a recording fixes, such as sizes
 
 
 @dataclass(frozen=True)
-class Program:
+class RegionBody:
     steps: tuple[_Step, ...]
     results: tuple[int, ...]
     option_types: tuple[type, ...]  # since options are compared by value
@@ -56,9 +56,9 @@ class Program:
 _builtins: Section[Builtin] = Section(4, FOR_ALL_SIZES)
 
 
-def as_builtin(program: Program, uses: Uses) -> Builtin:
-    key = program.key, uses
-    return _builtins.find(key) or _builtins.put(key, Builtin("region", program, promoted=0, uses=uses))
+def as_builtin(body: RegionBody, uses: Uses) -> Builtin:
+    key = body.key, uses
+    return _builtins.find(key) or _builtins.put(key, Builtin("region", body, promoted=0, uses=uses))
 
 
 def inputs_of(nodes: Sequence[Node]) -> Inputs:
@@ -72,7 +72,7 @@ def inputs_of(nodes: Sequence[Node]) -> Inputs:
     return Inputs(tuple(operands), tuple(options))
 
 
-def program_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> Program:
+def body_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> RegionBody:
     options = {node: index for index, node in enumerate(inputs.options, len(inputs.operands))}
     slots = {node: index for index, node in enumerate(inputs.operands)}
     slots |= {node: index for index, node in enumerate(nodes, len(slots) + len(options))}
@@ -81,7 +81,7 @@ def program_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -
         given = {x: _Slot((slots if x in nodes or _is_operand(x, node) else options)[x]) for x in node.all_input_nodes}
         steps.append(_Step(function_of(node), _plain(node.args, given), _plain(node.kwargs, given)))  # type: ignore[arg-type]
     option_types = tuple(type(example(node)) for node in inputs.options)
-    return Program(tuple(steps), tuple(slots[node] for node in results), option_types)
+    return RegionBody(tuple(steps), tuple(slots[node] for node in results), option_types)
 
 
 def _is_operand(given: Node, reader: Node) -> bool:
