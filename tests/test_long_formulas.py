@@ -1,15 +1,16 @@
-"""A long formula takes a thread's elements in a loop. That must change no bit, in any tiling."""
+"""A long formula gives each thread fewer elements. Every tiling must work with such small tiles."""
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.testing import assert_close
 
 import stridewise as sw
-from stridewise import cache
-from stridewise.kernels import rolling, source
+from stridewise.planning import space
+from stridewise.planning.tiling import WARP
 from stridewise.runtime.operands import tensors_in
 
-from .helpers import NAN, assert_same_bits, bits, check_against_float64, positive, randn, tensor
+from .helpers import check_against_float64, positive, randn
 
 CASES = {
     "flat, with a partial vector": (lambda x, y: (x.sin() * y, x > y), [(4099,), (4099,)]),
@@ -24,40 +25,25 @@ CASES = {
 }
 
 
-@pytest.fixture
-def set_budget(monkeypatch):
-    def forget():
-        source.formula_function.cache_clear()
-        cache.clear()
-
-    yield lambda budget: (monkeypatch.setattr(rolling, "_UNROLLED_CODE_SIZE", budget), forget())
-    forget()
-
-
+@pytest.mark.parametrize("code_size", [1, 128])
 @pytest.mark.parametrize("name", CASES)
-def test_the_loop_changes_no_bit(set_budget, name):
+def test_small_tiles_give_the_same_results(monkeypatch, launches, name, code_size):
     function, shapes = CASES[name]
     inputs, found = [positive(*shape, dtype=torch.bfloat16, grad=True) for shape in shapes], []
-    for budget in (1 << 30, 64):
-        set_budget(budget)
-        torch.manual_seed(0)
-        results = tensors_in(sw.fuse(function)(*inputs))
-        gradients = torch.autograd.grad(results[0], inputs, torch.rand_like(results[0]))
-        found.append([y.float() for y in (*results, *gradients)])
-    for rolled, unrolled in zip(*found, strict=True):
-        assert_same_bits(rolled, unrolled)
+    monkeypatch.setattr(space, "_UNROLLED_CODE_SIZE", code_size)
+    for backend in ("triton", "eager"):
+        with sw.backend(backend):
+            torch.manual_seed(0)
+            results = tensors_in(sw.fuse(function)(*inputs))
+            found.append([*results, *torch.autograd.grad(results[0], inputs, torch.rand_like(results[0]))])
+    assert launches
+    assert_close(*found)
 
 
-def test_a_value_that_passes_through_the_loop_keeps_its_bits(set_budget):
-    set_budget(1)
-    x = tensor([-0.0, NAN, 1e-45, -NAN]).repeat(1024)
-    x.view(torch.int32)[1] |= 1
-    assert torch.equal(bits(sw.fuse(lambda x, keep: torch.where(keep, x, x.exp()))(x, x != 7)), bits(x))
-
-
-def test_a_sum_of_many_sines_keeps_its_wide_accesses(launches):
+def test_a_sum_of_many_sines_is_compiled_once_for_each_thread(launches):
     def series(x, w):
         return sum(torch.sin(x * 2**-n) for n in range(36)) * w
 
     check_against_float64(sw.fuse(series), series, [positive(8, 64, grad=True), randn(64, grad=True)], roundings=36)
-    assert rolling.affordable_copies(launches[0].formula.steps) == 1 and launches[0].access_bytes == 16
+    for tiling in (launch.tiling for launch in launches[:2]):
+        assert tiling.y_tile * tiling.x_tile == tiling.warps * WARP

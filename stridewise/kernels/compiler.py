@@ -17,11 +17,9 @@ from ..formula.primitives import CHECKS
 from ..planning.arguments import Reduction, RowPass, RowTerm, Runtime
 from ..planning.passes import Term
 from ..planning.plan import H100_MULTIPROCESSORS, Launch
-from ..planning.tiling import WARP
 from ..sizes import pinned
 from .language import INTERPRETED
 from .map_kernel import map_kernel
-from .rolling import Threads
 from .source import exp_function, formula_function, triton_dtype
 
 Starter = Callable[[tuple[Any, ...], tuple[Any, ...]], None]  # takes the pointers and the scalars
@@ -150,24 +148,20 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     results, outputs = tuple(step for (step,) in launch.formula.results), len(ports) - inputs - statistics
     reductions = tuple(term.step for row_pass in launch.passes for term in row_pass.terms)
 
-    elements, threads = pinned(tiling.thread_elements), pinned(tiling.warps) * WARP
-    vector = max(tiling.access_width(launch.space, port) for port in launch.space.large)
-    dealt = Threads(threads, pinned(vector), tiling.y_axis[:1] == launch.space.dims[:1] != ())
-
-    def function(*steps: int, elements: int = elements) -> Any:
-        return formula_function(launch.formula, steps, reductions, launch.scalars, ptx, dealt, elements)
+    def function(*steps: int) -> Any:
+        return formula_function(launch.formula, steps, reductions, launch.scalars, ptx)
 
     passes = tuple(
         RowPass(
             function(*(term.reads for term in terms)),
             tuple(_row_term(term, launch.formula.steps[term.step].dtype, tiling.walks, ptx) for term in terms),
             len(terms),
-            None if position is None else function(position, elements=1),
+            None if position is None else function(position),
         )
         for terms, position in launch.passes
     )
     reduction = Reduction(
-        passes, len(passes), function(*results[outputs:], elements=1) if passes else None, tiling.reduces, tiling.walks
+        passes, len(passes), function(*results[outputs:]) if passes else None, tiling.reduces, tiling.walks
     )
     constants = (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
     arguments = (pointers, scalars, *launch.geometry, reduction, *constants)

@@ -14,9 +14,6 @@ from ..formula.graph import Formula, Step
 from ..formula.primitives import PRIMITIVES
 from . import arithmetic
 from .language import device_function
-from .rolling import Threads, affordable_copies, rolled
-
-_SIGNATURE = "def formula(values, scalars, statistics, mask):"
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -55,7 +52,7 @@ def formula_source(
     Its last argument masks the elements that exist. `ptx` allows NVIDIA's approximate instructions.
     """
     loaded = [key for key in formula.inputs if key[0] not in scalars]
-    lines = [_SIGNATURE]
+    lines = ["def formula(values, scalars, statistics, mask):"]
     for index in _needed(formula, results, statistics):
         step = formula.steps[index]
         args = [f"v{arg}" for arg in step.args]
@@ -84,23 +81,9 @@ def formula_source(
 
 @functools.cache
 def formula_function(
-    formula: Formula,
-    results: tuple[int, ...],
-    statistics: tuple[int, ...],
-    scalars: tuple[int, ...],
-    ptx: bool,
-    threads: Threads,
-    elements: int,
+    formula: Formula, results: tuple[int, ...], statistics: tuple[int, ...], scalars: tuple[int, ...], ptx: bool
 ) -> Any:
-    """For a tile of which a thread has so many elements."""
-    function = _function(formula_source(formula, results, statistics, scalars, ptx))
-    copies = affordable_copies(formula.steps[index] for index in _needed(formula, results, statistics))
-    if copies >= elements:
-        return function
-    zeros = "".join(_converted("tl.full([], 0, tl.int32)", formula.steps[step].dtype) + ", " for step in results)
-    constants = ", ".join(map(str, (copies, *threads)))
-    call = f"rolled({function.__name__}, values, scalars, statistics, mask, ({zeros}), {constants})"
-    return _function(f"{_SIGNATURE}\n    return {call}\n", function)
+    return _function(formula_source(formula, results, statistics, scalars, ptx))
 
 
 def exp_function(name: str, walks: bool, ptx: bool) -> Any:
@@ -113,13 +96,13 @@ def exp_function(name: str, walks: bool, ptx: bool) -> Any:
 
 
 @functools.cache
-def _function(source: str, *called: Any) -> Any:
+def _function(source: str) -> Any:
     """Kept as long as the kernels that are compiled with it."""
     # Triton tells the functions of one kernel apart by their names.
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     source = source.replace("formula", f"formula_{digest}", 1)
     name = f"<stridewise formula {digest}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads source
-    namespace = vars(arithmetic) | {"rolled": rolled} | {function.__name__: function for function in called}
+    namespace = dict(vars(arithmetic))
     exec(compile(source, name, "exec"), namespace)
     return device_function(namespace[f"formula_{digest}"])

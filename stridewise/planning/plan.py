@@ -40,7 +40,8 @@ class Launch(NamedTuple):
     def access_bytes(self) -> int:
         """The narrowest access to a large tensor."""
         space = self.space
-        return min(self.tiling.access_width(space, port) * space.ports[port].dtype.itemsize for port in space.large)
+        widths = {port: min(self.tiling.access_width(space, port), space.thread_elements) for port in space.large}
+        return min(width * space.ports[port].dtype.itemsize for port, width in widths.items())
 
 
 class Plan(NamedTuple):

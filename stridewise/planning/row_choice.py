@@ -40,7 +40,7 @@ def _candidates(space: Space, kept: Axis, reads: int, multiprocessors: int) -> I
     # Rows that do not lie along memory come many to a tile, so that its accesses do.
     along_memory = TABLE["walked"].run_bytes // space.itemsize
     neighbours = 1 if space.dims[0] is row[0] else min(next_power_of_2(kept[0].size), along_memory)
-    has_long_runs = neighbours == 1 and len(row) > 1 and _MIN_INNER_ELEMENTS <= row[0].size <= space.largest_tile // 4
+    has_long_runs = neighbours == 1 and len(row) > 1 and _MIN_INNER_ELEMENTS <= row[0].size <= _largest(space) // 4
     if has_long_runs and length(row) >= _MIN_TWO_SIDED_ELEMENTS:
         yield _on_both_sides(space, kept, reads)
     walked = _walked(space, kept, neighbours, reads)
@@ -149,14 +149,19 @@ def _waiting_bytes(space: Space, ports: list[int]) -> int:
 
 def _capacity(space: Space, tiling: Tiling, reads: int) -> int:
     """The elements that a program can hold. Narrow accesses take registers for their addresses, and a peel more."""
-    elements = min(_REGISTER_BYTES // _waiting_bytes(space, space.loaded), space.largest_tile)
+    elements = min(_REGISTER_BYTES // _waiting_bytes(space, space.loaded), _largest(space))
     shares = 3 if tiling.peeled is not None else 1 if _is_wide(space, tiling) else 2
     return min(elements // shares, _READ_ONCE_ELEMENTS if reads == 1 else elements)
 
 
 def _warps(space: Space, area: int, fewest: int) -> int:
     wanted = next_power_of_2(area * _waiting_bytes(space, space.large) // (WARP * TABLE["held"].thread_bytes))
-    return min(_MAX_WARPS, max(fewest, wanted))
+    return min(_MAX_WARPS, max(fewest, wanted, area // (WARP * space.thread_elements)))
+
+
+def _largest(space: Space) -> int:
+    """Holding a row saves a pass, which is worth twice the code."""
+    return min(space.largest_tile, 2 * _MAX_WARPS * WARP * space.thread_elements)
 
 
 def _is_wide(space: Space, tiling: Tiling) -> bool:

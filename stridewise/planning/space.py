@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 
 from ..formula.graph import Step
+from .code_size import code_size
 
 VECTOR_BYTES = 16
 LARGEST_TILE = 1 << 15  # elements
 SMALL_SPACE_ELEMENTS = 1 << 18  # which are less than a tile for each multiprocessor
+_UNROLLED_CODE_SIZE = 4096  # of all copies of a formula, which take about a second to compile
 
 
 class Port(NamedTuple):
@@ -75,6 +77,16 @@ class Space:
     steps: tuple[Step, ...] = ()  # of the formula
     reduced: Axis = ()  # those of `dims` that make up a row of its reductions
     largest_tile: int = LARGEST_TILE  # less where the device's shared memory requires it
+
+    @cached_property
+    def thread_elements(self) -> int:
+        """The most that a thread should take, since Triton compiles a copy of the formula for each."""
+        return 1 << (max(1, _UNROLLED_CODE_SIZE // max(1, code_size(self.steps))).bit_length() - 1)
+
+    @property
+    def is_compute_bound(self) -> bool:
+        """Whether arithmetic takes so much longer than any access that wide ones are not worth more code."""
+        return self.thread_elements < 8
 
     def is_small(self) -> bool:
         """Whether the launch costs more than any layout."""

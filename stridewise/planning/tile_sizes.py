@@ -1,14 +1,12 @@
 """Size the tile for a grouping of dimensions, and keep its accesses wide where runs are not aligned."""
 
 from ..sizes import gcd
-from .code_size import code_size
 from .space import VECTOR_BYTES, Axis, Dim, Space, is_constant, is_linear, length, merged
 from .tiling import WARP, Tiling, ceil_div, next_power_of_2
 from .tuning import TABLE
 
 TILES_WORTH_A_LAUNCH = 8  # a sum this short stays in one program, so that it needs no second launch
 _LONG_FORMULA_STEPS = 60  # which keep a thread busy with one vector
-_MAX_PEELED_CODE_SIZE = 512  # a larger formula is bound by its arithmetic, and a peel would compile it twice
 _MANY_RUNS = 1024  # enough to fold into whole 32-byte sectors without many partial sums
 _MIN_FOLDED_RUNS = 32  # which fill a tile's other side
 _COMMON_SIDE_ELEMENTS = 64  # of the tile that small spaces share
@@ -26,7 +24,8 @@ def tiled(kind: str, space: Space, batch: Axis, y_axis: Axis, x_axis: Axis, limi
     inner_tile, outer_tile = _COMMON_SIDE_ELEMENTS, _COMMON_SIDE_ELEMENTS // 2
     is_long_sum = is_y_inner and inner > TILES_WORTH_A_LAUNCH * inner_tile
     padding = _padding(inner, inner_tile) * _padding(outer, outer_tile)
-    if is_long_sum or not (space.is_small() and length(space.dims) * padding <= _ONE_WAVE_ELEMENTS):
+    is_free = space.is_small() and length(space.dims) * padding <= _ONE_WAVE_ELEMENTS
+    if is_long_sum or space.is_compute_bound or not is_free:
         inner_tile, outer_tile = _fitted(kind, space, inner, outer)
     y_tile, x_tile = (inner_tile, outer_tile) if is_y_inner else (outer_tile, inner_tile)
     return Tiling(kind, batch, y_axis, x_axis, y_tile, x_tile, tuning.warps, limit=limit)
@@ -67,7 +66,7 @@ def folded(kind: str, space: Space, batch: Axis, y_axis: Axis, x_axis: Axis) -> 
 def peeled(space: Space, tiling: Tiling) -> Tiling | None:
     """Leave the tiles the whole vectors of each run of the innermost dimension, which must be their y axis."""
     lead = max(space.large, key=lambda port: space.ports[port].aligned_elements)
-    if tiling.y_axis[0].strides[lead] != 1 or code_size(space.steps) > _MAX_PEELED_CODE_SIZE:
+    if tiling.y_axis[0].strides[lead] != 1 or space.is_compute_bound:
         return None
     return tiling._replace(peeled=lead, peel_width=space.vector)
 
@@ -77,7 +76,7 @@ def shifted(kind: str, space: Space) -> Tiling | None:
     x_axis, y_axis, lead, vector = space.dims[:1], space.dims[1:], space.large[0], space.vector
     if not y_axis or not is_linear(y_axis, lead) or x_axis[0].strides[lead] != 1:
         return None
-    if not 2 * vector < x_axis[0].size <= y_axis[0].strides[lead]:
+    if not 2 * vector < x_axis[0].size <= y_axis[0].strides[lead] or space.is_compute_bound:
         return None
     # What a program keeps for each x is shifted once, so all of its tiles must shift alike.
     keeps = any(is_constant(y_axis, port) and not is_constant(x_axis, port) for port in range(len(space.ports)))
@@ -109,7 +108,8 @@ def deepened(space: Space, batch: Axis, y_axis: Axis, x_axis: Axis) -> Tiling | 
 
 def area_of(kind: str, space: Space, shares: int = 1) -> int:
     """The elements of a tile, where each thread takes one of so many shares of the table's vectors."""
-    return min(TABLE[kind].warps * WARP * space.vector * max(1, TABLE[kind].vectors // shares), space.largest_tile)
+    each = min(space.vector * max(1, TABLE[kind].vectors // shares), space.thread_elements)
+    return min(TABLE[kind].warps * WARP * each, space.largest_tile)
 
 
 def _area(kind: str, space: Space) -> int:

@@ -59,10 +59,6 @@ class Tiling(NamedTuple):
         return length(self.batch) * self.chunks * self.x_tiles
 
     @property
-    def thread_elements(self) -> int:
-        return ceil_div(self.y_tile * self.x_tile, self.warps * WARP)
-
-    @property
     def registers(self) -> int | None:
         """A thread's share, where we fix how many run at once. The assembler would spill to make room for more."""
         return (
