@@ -47,7 +47,7 @@ class Budget:
             operations += copies * (step.op in PRIMITIVES)
             code += copies * (_REDUCTION_COST if step.op in REDUCTIONS else 2 * code_size([step]))
         self.size = _Size(inputs, operations, code)
-        if self._cost(self.size) > _MAX_COST:
+        if self._cost(self.size) > _MAX_COST and (self.cuts or self.outputs > 1):  # or else nothing would help
             raise OverBudget
 
     def offer_cut(self, index: int, windows: int, bypasses: int) -> None:
