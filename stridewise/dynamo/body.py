@@ -1,6 +1,6 @@
 """Some nodes of a graph as a plain function. Equal bodies are one built-in, so identical layers are recorded once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +44,8 @@ class RegionBody:
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         values = list(arguments)
         for function, args, kwargs in self.steps:
-            values.append(function(*_filled(args, values), **_filled(kwargs, values)))
+            args, kwargs = _mapped((args, kwargs), _Slot, lambda slot: values[slot.index])
+            values.append(function(*args, **kwargs))
         return tuple([values[index] for index in self.results])
 
     @property
@@ -79,7 +80,7 @@ def body_of(nodes: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> R
     steps = []
     for node in nodes:
         given = {x: _Slot((slots if x in nodes or _is_operand(x, node) else options)[x]) for x in node.all_input_nodes}
-        steps.append(_Step(function_of(node), _plain(node.args, given), _plain(node.kwargs, given)))  # type: ignore[arg-type]
+        steps.append(_Step(function_of(node), *_mapped((node.args, node.kwargs), Node, given.__getitem__)))  # type: ignore[arg-type]
     option_types = tuple(type(example(node)) for node in inputs.options)
     return RegionBody(tuple(steps), tuple(slots[node] for node in results), option_types)
 
@@ -91,14 +92,6 @@ def _is_operand(given: Node, reader: Node) -> bool:
     spelling = spelling_of(getattr(Tensor, f"__{function.__name__.strip('_')}__", function))
     # An exponent may have a cheaper form, and rarely changes.
     return spelling is not None and spelling.passes_numbers and not spelling.constants
-
-
-def _plain(x: Any, slots: Mapping[Node, _Slot]) -> Any:
-    return _mapped(x, Node, slots.__getitem__)
-
-
-def _filled(x: Any, values: Sequence[Any]) -> Any:
-    return _mapped(x, _Slot, lambda slot: values[slot.index])
 
 
 def _mapped(x: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -11,30 +11,18 @@ from ..fusion.running import run_fused
 from ..tensors.torch_ops.rewrites import DRAWS
 
 
-def _as_in_fuse(draw: Callable[..., Any]) -> Callable[..., Any]:
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        return run_fused(draw, args, kwargs)
-
-    fused.__name__ = draw.__name__
-    return fused
-
-
-OWN_DRAWS = {draw: _as_in_fuse(draw) for draw in DRAWS}
-
-
-def is_own_draw(function: Any) -> bool:
-    return function in OWN_DRAWS.values()
-
-
 @functools.cache
-def seeded(draw: Callable[..., Any]) -> Callable[..., Any]:
-    """With a seed as its first argument."""
+def as_in_fuse(draw: Callable[..., Any], takes_seed: bool = False) -> Callable[..., Any]:
+    """The draw as a fused call of its own. Its first argument may be a seed."""
 
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return run_fused(with_seed, (draw, *args), kwargs)
+        return run_fused(with_seed, (draw, *args), kwargs) if takes_seed else run_fused(draw, args, kwargs)
 
     fused.__name__ = draw.__name__
     return fused
+
+
+OWN_DRAWS = frozenset(map(as_in_fuse, DRAWS))
 
 
 def with_seed(function: Callable[..., Any], seed: Tensor, /, *args: Any, **kwargs: Any) -> Any:

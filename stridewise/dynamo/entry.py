@@ -42,11 +42,7 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings
         finally:
             running_policy.reset(token)
 
-    def run_with_streams(*args: Any) -> Any:
-        with keeping_the_stream():
-            return run(*args)
-
-    return run_with_streams if switches_streams(module) else run
+    return keeping_the_stream()(run) if switches_streams(module) else run
 
 
 def _fused(

@@ -14,7 +14,7 @@ from ..runtime.operands import tensors_in
 from ..tensors.torch_ops.random import new_seed
 from ..tensors.torch_ops.spellings import READS_ONLY_METADATA
 from .biases import before_bias_gradient, take_bias_gradient
-from .draws import seeded
+from .draws import as_in_fuse
 from .dropout import split_dropout
 from .memory import aliased_inputs, buffers
 from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, needs_gradient, retarget
@@ -125,7 +125,7 @@ def _add_seed(node: Node) -> None:
             seed = node.graph.call_function(new_seed, (example(node).device,))
         seed.meta["example_value"] = internals.fake_tensor(example(node), (), (), torch.int64)
         decide(seed, Verdict(Role.READS))
-        retarget(node, seeded(function_of(node)), seed, *node.args, **node.kwargs)
+        retarget(node, as_in_fuse(function_of(node), takes_seed=True), seed, *node.args, **node.kwargs)
         decide(node, Verdict(Role.COMPUTES))
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from .. import torch_internals as internals
 from ..fusion.under_dynamo import OWN_DRAW
 from .attention import flex_attention
-from .draws import OWN_DRAWS
+from .draws import as_in_fuse
 from .memory import buffers
 from .nodes import example, function_of, name_of, needs_gradient
 from .streams import restore_streams, stream_of
@@ -31,11 +31,14 @@ def repair(module: GraphModule, stream: int | None = None) -> None:
     restore_streams(module, stream)
     for node in module.graph.nodes:
         if node.meta.pop(OWN_DRAW, False):
-            node.op, node.target = "call_function", OWN_DRAWS[function_of(node)]
+            node.op, node.target = "call_function", as_in_fuse(function_of(node))
         elif node.target is torch.ops.stridewise.div.default:  # which is there only to keep Inductor exact
             node.target, node.args, node.kwargs = torch.div, node.args[:2], {"rounding_mode": node.args[2]}
         elif node.op == "call_function" and name_of(node) == "tag_activation_checkpoint":
-            node.target, node.kwargs = _checkpoint, {**node.kwargs, "written": _written(_body(module, node.args[0]))}
+            node.target, node.kwargs = (
+                _checkpoint,
+                {**node.kwargs, "written": _written(getattr(module, node.args[0].target))},
+            )
         elif node.op == "call_function" and name_of(node) == "invoke_subgraph":
             node.target, node.args = _call, (node.args[0], *node.args[2:])
         elif node.op == "call_function" and name_of(node) == "flex_attention":
@@ -45,7 +48,7 @@ def repair(module: GraphModule, stream: int | None = None) -> None:
         elif node.op == "call_function" and name_of(node) == "_exit_dual_level":
             node.target, node.args, node.kwargs = forward_ad.exit_dual_level, (), {}
         elif node.op == "call_function" and name_of(node) == "autograd_function_apply":
-            doubt = restore_grad_modes(_body(module, node.args[1]), node)
+            doubt = restore_grad_modes(getattr(module, node.args[1].target), node)
             node.target, node.kwargs = apply_function, {**node.kwargs, "doubt": doubt}
     module.recompile()
 
@@ -65,10 +68,6 @@ def body_names(node: Node) -> list[str]:
     """Of the modules that a repaired node calls as ordinary code."""
     count = 1 if node.target in (_checkpoint, _call) else 2 if node.target is apply_function else 0
     return [x.target for x in node.args[:count]]  # type: ignore[union-attr, misc]
-
-
-def _body(module: GraphModule, attribute: Any) -> GraphModule:
-    return module.get_submodule(attribute.target)  # type: ignore[return-value]
 
 
 def _written(body: GraphModule) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from ..runtime.operands import tensors_in, unsupported
 from ..tensors.torch_ops.rewrites import DRAWS
 from ..tensors.torch_ops.spellings import is_torchs_own, spelling_of
 from .body import RegionBody, body_of, inputs_of
-from .draws import is_own_draw, with_seed
+from .draws import OWN_DRAWS, with_seed
 from .nodes import concrete, example, function_of, is_ordinary, is_pick, name_of
 
 
@@ -80,8 +80,8 @@ def _judge(node: Node) -> Verdict:
         return Verdict(whole if whole in (Role.COMPUTES, Role.VIEWS) else Role.READS)
     function, reason = function_of(node), _UNKNOWN
     if function is not None and _is_known(function) and _gives_tensors(node):
-        found = _tried(node, function in DRAWS or is_own_draw(function))
-        if found.draws and not is_own_draw(function):
+        found = _tried(node, function in DRAWS or function in OWN_DRAWS)
+        if found.draws and function not in OWN_DRAWS:
             found = DRAWN_BY_PYTORCH
         if found.role is not Role.READS:
             return found
@@ -97,7 +97,7 @@ def _is_known(function: Callable[..., Any]) -> bool:
     """Or worth trying. No function of the user's is called to find out."""
     if function is torch.empty_like:  # which a kernel would fill
         return False
-    is_listed = function in (*DRAWS, with_bias_gradient) or is_own_draw(function)
+    is_listed = function in (*DRAWS, *OWN_DRAWS, with_bias_gradient)
     return is_listed or _is_pythons(function) or spelling_of(function) is not None
 
 

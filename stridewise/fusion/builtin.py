@@ -83,7 +83,10 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
             return found(operands)
     operands = normalized(builtin.name, operands, builtin.takes_none)
     if is_being_recorded(operands):
-        return _as_part_of_a_recording(builtin, operands, options)
+        for x in operands:
+            if type(x) is StandIn:
+                x.recording.check_running()
+        return _as_tuple(builtin.function(*operands, *options))
     if (signatures := bindable_signature(operands)) is not None:
         return bound(builtin, operands, options, signatures)(operands)
     if has_symbolic_sizes(operands) or not executor.takes(operands):
@@ -133,13 +136,6 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
         return recording.keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))
     finally:
         recording.end()
-
-
-def _as_part_of_a_recording(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Outputs:
-    for x in operands:
-        if type(x) is StandIn:
-            x.recording.check_running()
-    return _as_tuple(builtin.function(*operands, *options))
 
 
 def _in_torch(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Outputs:

@@ -88,8 +88,8 @@ class RecordingState:
         """All that was recorded has now been run. These real tensors, which it made or wrote, count as arguments."""
         self.kept += dependent
         self.nested = {*self.nested, *map(id, dependent)}
-        self.node, self.builder, self.slots, self.real, self.addresses = self.root, None, {}, {}, {}
-        self.memory, self.indexed = {}, 0
+        self.node, self.builder = self.root, None
+        self.slots, self.real, self.addresses, self.memory, self.indexed = {}, {}, {}, {}, 0
         del self.inputs[self.root.inputs :]
 
     def slot_of(self, tensor: Tensor) -> int:

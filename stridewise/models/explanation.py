@@ -16,8 +16,8 @@ from ..planning.plan import H100_MULTIPROCESSORS, Plan, plan
 from ..planning.work import Memory
 from ..runtime.dry_run import DryRun, dry_running
 from ..runtime.operands import tensors_in
-from .comparison import Attention, step_bytes
 from .description import Explanation, PlannedCall
+from .traffic import Attention, step_bytes
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

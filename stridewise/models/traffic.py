@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..runtime.operands import tensors_in
+from ..autograd.walking import nodes_behind
+from ..runtime.operands import autocast_dtypes, tensors_in
+
+_COMPUTE_BOUND = ("mm", "convolution", "attention", "embedding")  # and the lookups, which are the same either way
 
 
 def stored_bytes(tensors: Sequence[Tensor]) -> int:
@@ -54,3 +57,28 @@ def eager_bytes(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int,
 def meta_like(tensor: Tensor) -> Tensor:
     shape, strides = tensor.shape, tensor.stride()
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+
+
+def step_bytes(forward: Callable[[], Any]) -> int:
+    """Of the torch operations in a forward and its backward, which starts from the scalar results if there are any."""
+    with ByteCounter(ignored=_COMPUTE_BOUND) as counter, torch.autograd.set_multithreading_enabled(False):
+        results = [y for y in tensors_in(forward()) if y.requires_grad]
+        if results := [y for y in results if not y.dim()] or results:
+            leaves = [node.variable for node in nodes_behind(results) if hasattr(node, "variable")]
+            torch.autograd.grad(results, leaves, [torch.empty_like(y) for y in results], allow_unused=True)
+    return counter.total
+
+
+class Attention(torch.autograd.Function):
+    """In place of `scaled_dot_product_attention`, which is one kernel on a GPU and can be many operations elsewhere."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        shape = (*query.shape[:-1], value.shape[-1])
+        dtype = dict(autocast_dtypes()).get(query.device.type, query.dtype)
+        return torch.empty_like(query, dtype=dtype) if shape == query.shape else query.new_empty(shape, dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))

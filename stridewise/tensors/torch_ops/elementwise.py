@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...formula import numbers
 from ...formula.call import CPU, common_device
-from ...formula.dtypes import HALVES, SUPPORTED, Kind, can_cast, kind_of, promote
+from ...formula.dtypes import HALVES, SUPPORTED, can_cast, kind_of, promote
 from ...formula.graph import PREDICATES, Step, Value
 from ...formula.operations import OPERATIONS, operate, result_dtype, select
 from ...formula.shapes import Shape, broadcast_shape, dense_strides, result_strides, strides_like
@@ -34,14 +34,20 @@ def emit(name: str, *operands: Any) -> Traced:
         else:
             raise Unknown(f"an operand of type {type(x).__name__}")
         metas.append(x.meta if type(x) is Traced else None)
-    shape, strides, device = _layout(*metas)
-    dtype, rules = _typing(name, device.type == "cuda" and "cuda" in graph.autocast, *kinds)
+    device, layouts = common_device(metas), [meta[:2] if meta else ((), ()) for meta in metas]
+    shape = broadcast_shape([own_shape for own_shape, _ in layouts])
+    rules: list[numbers.Rule]
+    if name == "where":
+        dtype, rules = promote(kinds[1:]), [numbers.operand, numbers.branch, numbers.branch]
+    else:
+        dtype = result_dtype(name, kinds, autocast=device.type == "cuda" and "cuda" in graph.autocast)
+        rules = [numbers.operand, *OPERATIONS[name].number_rules, *[numbers.operand] * len(kinds)][: len(kinds)]
     if dtype in HALVES and name != "where":
         operands = tuple(_promoted(x, dtype) for x in operands)
     values = [graph.operand(x, shape, rule, dtype) for x, rule in zip(operands, rules, strict=True)]
     result = select(dtype, *values) if name == "where" else operate(name, dtype, *values)
-    if name == "pow" and metas[0] is None:  # PyTorch's result is row-major here
-        strides = dense_strides(shape)
+    # PyTorch's power of a number is row-major.
+    strides = dense_strides(shape) if name == "pow" and metas[0] is None else result_strides(shape, layouts)
     return Traced(graph, Meta(shape, strides, torch.bool if name in PREDICATES else dtype, device), result)
 
 
@@ -58,21 +64,6 @@ def _widened_together(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     if not any(x.meta.dtype == torch.float32 and "cuda" in x.graph.autocast for x in on_gpu):
         return operands
     return tuple(cast(x, torch.float32) if x in on_gpu and x.meta.dtype in HALVES else x for x in operands)
-
-
-def _layout(*metas: Meta | None) -> tuple[Shape, Shape, torch.device]:
-    """Of a result. None stands for a number."""
-    device, layouts = common_device(metas), [meta[:2] if meta else ((), ()) for meta in metas]
-    shape = broadcast_shape([own_shape for own_shape, _ in layouts])
-    return shape, result_strides(shape, layouts), device
-
-
-def _typing(name: str, autocast: bool, *kinds: Kind) -> tuple[torch.dtype, list[numbers.Rule]]:
-    """The dtype that an operation computes for, and the rule for each operand that is a number."""
-    if name == "where":
-        return promote(kinds[1:]), [numbers.operand, numbers.branch, numbers.branch]
-    rules = [numbers.operand, *OPERATIONS[name].number_rules]
-    return result_dtype(name, kinds, autocast), (rules + [numbers.operand] * len(kinds))[: len(kinds)]
 
 
 def is_probability(x: Traced) -> Value:

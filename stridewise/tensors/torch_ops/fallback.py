@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -31,7 +31,7 @@ def require(condition: bool) -> None:
 
 def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`define` builds the call of `func`. `autocast_as` names the ATen operator whose autocast it follows."""
-    defaults = {name: parameter.default for name, parameter in _parameters(define).items()}
+    defaults = {name: parameter.default for name, parameter in inspect.signature(define).parameters.items()}
     kwargs = {_NUMPYS_NAMES.get(name, name): x for name, x in kwargs.items()}
     kwargs = {name: x for name, x in kwargs.items() if x is not None or defaults.get(name) is not None}
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Traced)]
@@ -56,11 +56,6 @@ def raise_torchs_error(join: Callable[..., Tensor], metas: Sequence[Meta], dim: 
 def _probe(meta: Meta) -> Tensor:
     """One element on the CPU, since the errors for tensors without data are worded differently."""
     return torch.zeros((), dtype=meta.dtype, device="cpu").expand(meta.shape)
-
-
-@functools.cache
-def _parameters(define: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(define).parameters
 
 
 def _autocast(x: Any, dtype: torch.dtype) -> Any:

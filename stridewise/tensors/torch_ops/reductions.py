@@ -1,7 +1,6 @@
 """PyTorch's reductions and softmax on the tensors of a graph. Each takes the arguments of its namesake."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -111,29 +110,24 @@ def spread(
     rows, (x, dtype) = rows_along(input, dim), _in_dtype(input, None, must_float=True)
     require(isinstance(correction, (int, float)) and rows.length > correction)
     variance, centre = moments(rows, x, correction)
-    result = rows.reduced(_flat_at_zero(variance, _sqrt) if name.startswith("std") else variance, dtype, keepdim)
+    result = rows.reduced(_flat_at_zero(variance) if name.startswith("std") else variance, dtype, keepdim)
     return (result, rows.reduced(centre, dtype, keepdim)) if name.endswith("_mean") else result
 
 
-def _sqrt(x: Value) -> Value:
-    return x.apply("sqrt")
-
-
-def _flat_at_zero(x: Value, function: Callable[[Value], Value], at_zero: float = 0) -> Value:
-    """A function whose slope at 0 is infinite, and is taken as 0."""
-    is_zero = x.equals(0)
-    return is_zero.where(at_zero, function(is_zero.where(1, x)))
+def _flat_at_zero(x: Value, exponent: Value | None = None, at_zero: float = 0) -> Value:
+    """A power, by default the square root, whose infinite slope at 0 is taken as 0."""
+    safe = (is_zero := x.equals(0)).where(1, x)
+    return is_zero.where(at_zero, safe.apply("pow_number", exponent) if exponent else safe.apply("sqrt"))
 
 
 def _norm(rows: Rows, x: Value, order: Any) -> Value:
     require(isinstance(order, (int, float)))
 
     def power(base: Value, exponent: float) -> Value:
-        number = rows.graph.number(float(exponent), x.dtype)
-        return _flat_at_zero(base, lambda safe: safe.apply("pow_number", number), 0 if exponent > 0 else math.inf)
+        return _flat_at_zero(base, rows.graph.number(float(exponent), x.dtype), 0 if exponent > 0 else math.inf)
 
     if order == 2:
-        return _flat_at_zero(rows.reduce("sum", x * x), _sqrt)
+        return _flat_at_zero(rows.reduce("sum", x * x))
     if order == 0:
         return rows.reduce("sum", x.apply("ne", 0).to(x.dtype).apply("attach", x.apply("sign")))  # of slope 0
     if order in (1, math.inf, -math.inf):
