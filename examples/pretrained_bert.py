@@ -26,7 +26,9 @@ def compared(model: Any, inputs: Any) -> torch.Tensor:
 
 def main(device: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    model = transformers.AutoModelForMaskedLM.from_pretrained(NAME, attn_implementation="eager").to(device)
+    model = transformers.AutoModelForMaskedLM.from_pretrained(NAME, attn_implementation="eager", use_kernels=False).to(
+        device
+    )
     inputs = tokenizer("The capital of France is [MASK].", return_tensors="pt").to(device)
     guess = compared(model, inputs)[inputs.input_ids == tokenizer.mask_token_id].argmax(-1)
     print("The capital of France is", tokenizer.decode(guess))

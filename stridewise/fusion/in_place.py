@@ -1,6 +1,7 @@
 """A built-in in place or with `out=`: its schedule, with one write. Every check comes before that."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -10,15 +11,14 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..autograd.signatures import bindable_signature, signature
+from ..autograd.signatures import Bindings, bindable_signature
 from ..backends import requested_backend
-from ..cache import Section
 from ..formula.call import Call, Spec, common_device
 from ..formula.dtypes import can_cast
 from ..formula.graph import subset
 from ..runtime import executor
 from ..runtime.checks import check_tensors, check_writable
-from ..runtime.operands import autocasts, has_symbolic_sizes, normalized
+from ..runtime.operands import autocast_dtypes, has_symbolic_sizes, normalized
 from ..runtime.overlap import check_no_internal_overlap, needs_copy
 from ..runtime.schedule import Schedule, ScheduledWrite
 from ..runtime.stages import Bound, Outputs
@@ -36,7 +36,7 @@ class WriteRequest(NamedTuple):
     shortcut: Builtin | None = None
 
 
-_bound: Section[tuple[Recorded, Bound]] = Section(4)
+_bound: Bindings[tuple[Recorded, Bound]] = Bindings()
 
 
 def run_in_place(
@@ -56,36 +56,36 @@ def run_into(out: Tensor | None, builtin: Builtin, operands: tuple[Any, ...], op
 def _write(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return _write_by_copy(request, operands, target)
-    found = None if internals.is_intercepted() else _bound.find(_key(request, operands, target, signature))
+    autocast = internals.is_any_autocast_enabled() and autocast_dtypes()
+    is_target = tuple([x is target for x in operands])
+    key = request, is_target, requested_backend(), torch.get_default_dtype(), torch.is_grad_enabled(), autocast
+    found = None if internals.is_intercepted() else _bound.find(key, _distinct(operands, target))
     if found is None:
         operands = normalized(name := request.builtin.name, operands)
         if is_being_recorded((*operands, target)):
             return _write_by_copy(request, operands, target, is_recorded=True)
-        if (key := _key(request, operands, target, bindable_signature))[-1] is None:
+        if (signatures := bindable_signature(_distinct(operands, target))) is None:
+            by_copy = functools.partial(_write_by_copy, request, operands, target)
             if not request.in_place or has_symbolic_sizes(operands) or not executor.takes(operands):
-                return _write_by_copy(request, operands, target)
+                return by_copy()
             unwritten, schedule = _schedule(request, operands, target)
-            executor.run(
-                f"{name}_",
-                schedule,
-                (*unwritten.inputs(operands), target),
-                lambda _: [_write_by_copy(request, operands, target)],
-            )
+            executor.run(f"{name}_", schedule, (*unwritten.inputs(operands), target), lambda _: [by_copy()])
             return target
-        found = _bound.find(key) or _bind(request, operands, target)
+        check_writable(target, _needs_grad(name, operands, target, request.in_place))
+        if not request.in_place:  # first, since resizing changes the signature
+            _schedule(request, operands, target)
+            signatures = bindable_signature(_distinct(operands, target)) or ()
+        found = _bound.find_or_bind(key, signatures, lambda: _bind(request, operands, target))
     unwritten, bound = found
     bound((*unwritten.inputs(operands), target))
     return target
 
 
-def _key(request: WriteRequest, operands: tuple[Any, ...], target: Tensor, describe: Any) -> tuple[Any, ...]:
-    modes = torch.is_grad_enabled(), internals.is_any_autocast_enabled() and autocasts(*operands)
-    is_target = tuple([x is target for x in operands])
-    return request, requested_backend(), torch.get_default_dtype(), modes, is_target, describe((*operands, target))
+def _distinct(operands: tuple[Any, ...], target: Tensor) -> tuple[Any, ...]:
+    return *[x for x in operands if x is not target], target
 
 
 def _bind(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Bound]:
-    check_writable(target, _needs_grad(request.builtin.name, operands, target, request.in_place))
     (unwritten, schedule), count = _schedule(request, operands, target), len(operands)
 
     def without_overlaps(inputs: tuple[Any, ...]) -> Outputs:
@@ -93,7 +93,7 @@ def _bind(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> t
         return [_write(request, tuple(x.clone() if needs_copy(x, target) else x for x in inputs[:count]), target)]
 
     bound = executor.bind(schedule, (*unwritten.inputs(operands), target), requested_backend(), without_overlaps)
-    return _bound.put(_key(request, operands, target, bindable_signature), (unwritten, bound))
+    return unwritten, bound
 
 
 def _schedule(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Schedule]:
@@ -143,7 +143,7 @@ def _check_fit(
         warnings.warn(
             f"An output with one or more elements was resized since it had shape {list(target.shape)}, which does "
             f"not match the required output shape {list(shape)}.",
-            stacklevel=6,
+            stacklevel=7,
         )
     return True
 
