@@ -75,3 +75,12 @@ def test_a_write_that_pytorch_refuses_leaves_the_values(name):
     with pytest.raises((RuntimeError, IndexError), match=r"view|single memory location|[Ii]ndex|source"):
         REFUSED[name](saved)
     assert_equal(saved.detach(), before)
+
+
+@pytest.mark.parametrize("write", [sw.mul_, sw.fuse(lambda x, w: x.mul_(w))], ids=["built-in", "fuse"])
+def test_a_protected_view_is_refused_before_the_write_on_a_later_call(backend, write):
+    weight, whole = positive(4, grad=True), torch.ones(8, device=DEVICE)
+    write(positive(4), weight)
+    with pytest.raises(RuntimeError, match="view"):
+        write(whole.chunk(2)[0], weight)
+    assert (whole == 1).all()

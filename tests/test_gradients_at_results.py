@@ -186,3 +186,18 @@ def test_the_values_are_the_same_with_a_gradient_and_without():
 def test_explain_gives_the_line_and_the_remedy():
     text = str(sw.explain(sw.fuse(feeds_another), randn(4, grad=True), None))
     assert "`tanh` at" in text and "clone()" in text
+
+
+def test_a_view_from_before_a_write_no_longer_passes_its_gradient_through_its_parent(backend):
+    def function(x):
+        square = (x + 1).view(2, 2)
+        before = square.flatten()
+        square.mul_(2)
+        return square, square * 3, before, before * 5, square[0], before[1:]
+
+    def gradients(function):
+        results = function(x)
+        return torch.autograd.grad(sum(y.sum() for y in results), (x, *results))
+
+    x = randn(4, grad=True)
+    assert_close(gradients(sw.fuse(function)), gradients(function))

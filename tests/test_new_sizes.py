@@ -255,3 +255,28 @@ def test_a_number_of_parts_that_changes_with_the_size_is_not_carried_over(backen
     for length in lengths:
         sw.fuse(first)(positive(length))
     assert counts == [math.ceil(length / 12) for length in lengths]
+
+
+def test_a_reshape_that_copies_at_some_sizes_and_is_a_view_at_others(backend):
+    def function(x, looks):
+        state[: x.shape[0], : x.shape[1]].reshape(-1).add_(1)
+        return x * 2 + (state.cumsum(0)[-1, 0].item() if looks else 0)
+
+    state, fused = torch.zeros(9, 8, device=DEVICE), sw.fuse(function)
+    for shape in ((2, 5), (3, 8), (4, 8)):
+        fused(positive(*shape), False)
+    state.zero_()
+    assert (fused(torch.ones(6, 8, device=DEVICE), True) == 8).all()
+
+
+def test_a_route_that_is_not_taken_raises_nothing(backend):
+    function = sw.fuse(lambda x, y: y[:: x.shape[0]] * 2 if x.numel() else y + 1)
+    assert [len(function(positive(size), positive(20))) for size in (4, 5, 6, 0)] == [5, 4, 4, 20]
+
+
+def test_a_number_and_a_tensor_without_dimensions_do_not_share_a_derivative(backend):
+    function, two = sw.fuse(lambda x, scale: (x * scale).sin()), torch.tensor(2.0, dtype=torch.float64, device=DEVICE)
+    for scale, start in ((two, 0), (two, 1), (2.0, 0)):
+        x = doubles((4,))[0].detach()[start : start + 3].requires_grad_()
+        (slope,) = torch.autograd.grad(function(x, scale).sum(), x, create_graph=True)
+        assert_close(torch.autograd.grad(slope.sum(), x)[0], -4 * (2 * x).sin())

@@ -29,11 +29,11 @@ from .signatures import Bindings, signature
 class _Node:
     """What all autograd nodes of one call share: what they save, from the pool of its inputs and outputs."""
 
-    def __init__(self, call: Call, backend: Backend, wanted: Flags, pool: Sequence[Any]) -> None:
+    def __init__(self, call: Call, backend: Backend, wanted: Flags) -> None:
         self.call, self.backend, self.wanted = call, backend, wanted
         saved, self.constant = saving(call, wanted)
-        self.tensors = [index for index in saved if isinstance(pool[index], Tensor)]
-        self.numbers = [index for index in saved if index not in self.tensors]
+        self.numbers = [index for index in saved if index < len(call.inputs) and call.inputs[index].is_number]
+        self.tensors = [index for index in saved if index not in self.numbers]
         self.pick_tensors, self.pick_numbers = picker(self.tensors), picker(self.numbers)
 
 
@@ -104,7 +104,7 @@ def _conforming(call: Call, operands: Sequence[Operand]) -> tuple[Operand, ...]:
 def _save(ctx: Any, call: Call, backend: Backend, pool: tuple[Any, ...]) -> _Node:
     key: Any = call, backend, ctx.needs_input_grad
     if (node := _find_node(key)) is None:
-        node = _Node(call, backend, key[2][:-1], pool)
+        node = _Node(call, backend, key[2][:-1])
         node = _nodes.put(key, node) if isinstance(backend, str) else node
     ctx.state = node, node.pick_numbers(pool)
     ctx.save_for_backward(*node.pick_tensors(pool))

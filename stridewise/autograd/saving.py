@@ -34,9 +34,9 @@ def saving_activations(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
     return call
 
 
-def saving_cheapest(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tuple[bool, ...]) -> Call:
+def saving_cheapest(call: Call, may_be_saved: tuple[bool, ...]) -> Call:
     """For a call with reductions. The statistics of a long row become hidden outputs, which stay differentiable."""
-    options = _options(call, are_tensors, may_be_saved)
+    options = _options(call, may_be_saved)
     sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in call.inputs + call.outputs]
     formula, saved, _ = min(options, key=lambda option: sum([sizes[x] for x in option.reads if x < len(sizes)]))
     shape, statistics = call.statistics_shape, formula.results[len(call.outputs) :]
@@ -65,7 +65,7 @@ def saving_a_copy(call: Call, operand: int) -> Call | None:
     )
 
 
-def _options(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tuple[bool, ...]) -> list[_Option]:
+def _options(call: Call, may_be_saved: tuple[bool, ...]) -> list[_Option]:
     """A softmax is always saved, as PyTorch saves it. The first option saves nothing else."""
     formula, softmaxes = call.formula, _softmaxes(call.formula)
     varies = reductions.varying(formula, call.varying.inputs)
@@ -78,7 +78,7 @@ def _options(call: Call, are_tensors: tuple[bool, ...], may_be_saved: tuple[bool
         elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):
             optional.append(output)  # not a statistic, since `loss /= steps` must keep working
     choices = dict.fromkeys([(), *((output,) for output in optional), tuple(optional)])
-    return [_option(call, are_tensors, (*always, *chosen), softmaxes) for chosen in choices]
+    return [_option(call, (*always, *chosen), softmaxes) for chosen in choices]
 
 
 def _softmaxes(formula: Formula) -> Softmaxes:
@@ -96,12 +96,12 @@ def _softmaxes(formula: Formula) -> Softmaxes:
     return {step: built[values[step].index] for step in results if values[step].index in built}
 
 
-def _option(call: Call, are_tensors: Sequence[bool], outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
+def _option(call: Call, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
     formula = _declaring(call.formula, outputs, softmaxes)
     is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW_ELEMENTS
     statistics = _statistics(formula, outputs) if is_long else []
-    reads = _backward_reads(call, are_tensors, formula, outputs, statistics)
-    first = len(are_tensors) + len(formula.results)
+    reads = _backward_reads(call, formula, outputs, statistics)
+    first = len(call.inputs) + len(formula.results)
     hidden = [(step,) for index, step in enumerate(statistics, first) if index in reads]
     results = (*formula.results, *hidden)
     return _Option(formula._replace(results=results), (*outputs, *range(len(formula.results), len(results))), reads)
@@ -137,13 +137,11 @@ def _statistics(formula: Formula, saved: Sequence[int]) -> list[int]:
     ]
 
 
-def _backward_reads(
-    call: Call, are_tensors: Sequence[bool], formula: Formula, saved: Sequence[int], statistics: Sequence[int]
-) -> frozenset[int]:
+def _backward_reads(call: Call, formula: Formula, saved: Sequence[int], statistics: Sequence[int]) -> frozenset[int]:
     """Indices count the inputs, the outputs, these statistics, and then the incoming gradients."""
     graph, shown = Graph(), range(len(formula.results))
     extended = formula._replace(results=(*formula.results, *((step,) for step in statistics)))
-    first_output, first_seed = len(are_tensors), len(are_tensors) + len(extended.results)
+    first_output, first_seed = len(call.inputs), len(call.inputs) + len(extended.results)
 
     def read(outputs: Sequence[int], first: int) -> dict[Key, Value]:
         return {
@@ -155,5 +153,5 @@ def _backward_reads(
 
     values = restate(graph, extended, read([*saved, *range(len(shown), len(extended.results))], first_output))
     gradients = pull_back(formula, values, read(shown, first_seed), call.varying)
-    wanted = [gradient for (index, _), gradient in gradients.items() if are_tensors[index]]
+    wanted = [gradient for (index, _), gradient in gradients.items() if not call.inputs[index].is_number]
     return frozenset(index for index, _ in graph.finish([wanted]).inputs)

@@ -19,19 +19,20 @@ CPU = torch.device("cpu")
 
 
 class Spec(NamedTuple):
-    """A tensor without its data. A number is a spec of no dimensions."""
+    """A tensor without its data, or a number."""
 
     shape: Shape
     strides: Shape
     dtype: torch.dtype
     # The parts that the formula sees as separate values. They never overlap. With none, the whole tensor is broadcast.
     windows: tuple[Window, ...] = ()
+    is_number: bool = False
 
     @classmethod
     def of(cls, operand: Operand, windows: tuple[Window, ...] = ()) -> "Spec":
         if isinstance(operand, Tensor):
             return cls(tuple(operand.shape), operand.stride(), operand.dtype, windows)
-        return cls((), (), number_dtype(operand))
+        return cls((), (), number_dtype(operand), is_number=True)
 
     @property
     def window_numbers(self) -> range:

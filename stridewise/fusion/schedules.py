@@ -21,7 +21,7 @@ from ..tensors.graph import Meta
 from ..tensors.torch_ops.spellings import KNOWN
 from .builder import Builder
 from .state import RecordingState
-from .tree import NESTED, ROOT, Node, Pattern, TorchCall, nodes
+from .tree import NESTED, ROOT, Node, Pattern, TorchCall, nodes, without_sizes
 from .visible import with_visible
 
 _MAX_ROUTES = 4  # of one function, which are all tried
@@ -67,8 +67,8 @@ def schedule_of(recording: RecordingState, request: Request) -> Schedule:
     )
     sizes = {math.prod(shapes[x.slot][x.start : x.stop]): x for x in sorted(runs, key=lambda x: x.start - x.stop)}
     keys = tuple(_with_sizes(node.key, lambda n: sizes.get(n, n) if n > 1 else n) for node in path)
-    # A `chunk` may give fewer parts at some sizes, and a `reshape` its argument. Those are other routes.
-    identity = kind, request, keys, tuple(node.result for node in path)
+    # At some sizes a `chunk` gives fewer parts, or a `reshape` copies. Those are other routes.
+    identity = kind, request, keys, tuple(map(without_sizes, path))
     route = _routes.find(identity) or _routes.put(identity, _Route(request, keys, tuple(path)))
     recent = _recent_routes.find(kind) or _recent_routes.put(kind, [route])
     recent[:] = [route, *(x for x in recent if x is not route)][:_MAX_ROUTES]

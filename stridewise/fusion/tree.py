@@ -72,7 +72,7 @@ class Node:
 
     def under(self, parent: "Node", key: tuple[Any, ...], metas: tuple[Meta | None, ...]) -> "Node":
         """The same step of a function, at other sizes."""
-        return Node(parent, key, metas, *_without_sizes(self))
+        return Node(parent, key, metas, *without_sizes(self))
 
     @property
     def new_slots(self) -> int:
@@ -115,7 +115,7 @@ class Node:
         return node
 
 
-_without_sizes = operator.attrgetter(*Node.__match_args__[3:])  # type: ignore[has-type]
+without_sizes = operator.attrgetter(*Node.__match_args__[3:-1])  # type: ignore[has-type]  # from `slots` to `line`
 ROOT = Node()
 NOT_RECORDED = Node()  # a call that runs as it is, on real tensors
 nodes: Section[Node] = Section(1)

@@ -41,8 +41,9 @@ def scheduled(
     fixed = [x for x in read if isinstance(x, BakedScalar)]
     pool: dict[Source, int] = {x: index for index, x in enumerate([*range(count), *fixed])}  # type: ignore[misc]
     values: dict[int, dict[Source, ScheduledWrite]] = {}  # by the written input
-    for (root, (views, _, is_tracked, versions)), source in zip(graph.writes, sources[len(results) :], strict=True):
-        write = ScheduledWrite(root.input_index, tuple(view.take for view in views), is_tracked, versions)
+    for (root, (views, value, is_tracked, versions)), source in zip(graph.writes, sources[len(results) :], strict=True):
+        needs_grad = is_tracked and bool({root.input_index, *graph.history(value.current.index)} - constant)
+        write = ScheduledWrite(root.input_index, tuple(view.take for view in views), is_tracked, needs_grad, versions)
         values.setdefault(root.input_index, {})[source] = write
     writes = tuple(write for own in values.values() for write in own.values())
     # An input is written last, unless a later call reads its new values from memory.

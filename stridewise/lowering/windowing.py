@@ -90,8 +90,7 @@ def call_of(
     branches = tuple(nth for nth, y in enumerate(outputs) if splits.graph.history(y.step))
     call = Call(formula, pieces.shape, tuple(specs), results, device, dims, tuple(indices), branches=branches)
     if dims:
-        are_tensors = tuple(isinstance(x, StoredTensor) or x in splits.graph.tensors for x in operands)
-        call = saving_cheapest(call, are_tensors, may_be_saved)
+        call = saving_cheapest(call, may_be_saved)
     elif saves_activations:
         lossy = (any(_loses(values[y.step, walk], unrounded) for walk in walks) for y, walks in written)
         call = saving_activations(
@@ -216,7 +215,7 @@ def _operands(
     """A stored step as one operand or more, each with the number of each walk's window."""
     step = splits.graph.steps[index]
     if not splits.graph.varies(index):
-        yield step.detail[0], Spec((), (), step.dtype), dict.fromkeys(loads, 0)
+        yield step.detail[0], Spec((), (), step.dtype, is_number=True), dict.fromkeys(loads, 0)
         return
     tensor = splits.stored(index)
     own_shape, strides, dtype, own_device = tensor.meta

@@ -21,6 +21,7 @@ class ScheduledWrite(NamedTuple):
     input_index: int
     views: Views  # that lead to the written part
     is_tracked: bool  # by autograd
+    needs_grad: bool  # it is tracked, and its values or its target need a gradient
     versions: int  # by how many the version counter goes up
 
 

@@ -25,7 +25,8 @@ def are_shards(operands: Sequence[Any]) -> bool:
     """Whether they are DTensors of one mesh that are each split or replicated, with nothing watching."""
     distributed = sys.modules.get("torch.distributed.tensor")  # too slow to import for those who have not
     tensors: list[Any] = [x for x in operands if isinstance(x, Tensor)]
-    if distributed is None or not tensors or not all(isinstance(x, distributed.DTensor) for x in tensors):
+    kind = getattr(distributed, "DTensor", ())  # another thread may be importing it
+    if distributed is None or not tensors or not all(isinstance(x, kind) for x in tensors):
         return False
     if internals.is_traced() or internals.is_transformed() or unsupported(operands):
         return False

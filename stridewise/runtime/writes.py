@@ -109,8 +109,7 @@ class Writer:
     def check(self, inputs: Sequence[Any]) -> bool:
         """Raise what PyTorch would. Returns whether the schedule holds, which it does not for shared memory."""
         for write in self._writes:
-            target = take_views(write.views, inputs[write.input_index])
-            check_writable(target, self._is_recorded and write.is_tracked and target.requires_grad)
+            check_writable(take_views(write.views, inputs[write.input_index]), self._is_recorded and write.needs_grad)
         return self._is_recorded == self._records(inputs) and not (
             any_share_memory(inputs, self._spans, self._written) or (self._is_recorded and self._spoils_another(inputs))
         )

@@ -59,7 +59,7 @@ def _search(key: Hashable, args: tuple[Any, ...]) -> tuple[tuple[Any] | None, Ha
             return None, key
         try:
             outcome = replay(args)
-        except (ArithmeticError, LookupError, RuntimeError, TypeError):  # as for a view that these sizes lack
+        except Exception:  # as for a view that these sizes lack
             outcome = -1
         if type(outcome) is tuple:
             return outcome, None

@@ -145,7 +145,7 @@ def opaque(function: Callable[..., T], *args: Any) -> T:
     result = function(*_with_values(args, 1))
     try:  # what does not change with the sizes is checked instead of followed
         other = function(*_with_values(args, 2))
-    except (RuntimeError, IndexError):
+    except Exception:
         other = _with_other_numbers(result)
     return trace.receive(f"{trace.constant(function)}(*{source})", result, other)  # type: ignore[no-any-return]
 

@@ -69,6 +69,17 @@ class View(NamedTuple):
     take: Callable[[Tensor], Tensor]  # the same view of a real tensor
     is_tracked: bool = True  # by autograd
     is_counted: bool = True  # whether a write through it changes the version
+    writes_before: int = 0  # to its root, when it was taken
+
+
+@dataclass(frozen=True)
+class _Bypassed:
+    """A view that is no longer in the history of those taken from it, and so equals no result."""
+
+    take: Callable[[Tensor], Tensor]
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.take(tensor)
 
 
 class StoredTensor(NamedTuple):
@@ -167,7 +178,7 @@ class RuntimeScalar:
 class Traced:
     """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
 
-    __slots__ = ("_root", "current", "final", "given", "graph", "kind", "meta", "real", "views", "written")
+    __slots__ = ("_root", "_views", "current", "final", "given", "graph", "kind", "meta", "real", "writes", "written")
 
     def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
         if meta.dtype in HALVES and current.dtype != meta.dtype and current.step.op != "half":
@@ -181,12 +192,19 @@ class Traced:
         self.final: Value | None = None  # once there is one: the step that the root's results are taken from
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
-        self.views: tuple[View, ...] = ()  # that lead from the root to this tensor
+        self._views: tuple[View, ...] = ()
+        self.writes = 0  # to a root
         graph.hold(current, meta)
 
     @property
     def root(self) -> Traced:
         return self._root or self
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Those that lead from the root to this tensor. After a write, autograd links each straight to the root."""
+        stale = sum(view.writes_before < self.root.writes for view in self._views[1:])
+        return *(view._replace(take=_Bypassed(view.take)) for view in self._views[:stale]), *self._views[stale:]
 
     @property
     def is_input(self) -> bool:
@@ -222,7 +240,7 @@ class Traced:
 
     def viewed(self, view: View, meta: Meta) -> Traced:
         other = Traced(self.graph, meta, self.root.current)
-        other._root, other.views = self.root, (*self.views, view)
+        other._root, other._views = self.root, (*self._views, view._replace(writes_before=self.root.writes))
         self.graph.hold(other.value, meta)
         return other
 

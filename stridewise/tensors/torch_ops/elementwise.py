@@ -172,6 +172,7 @@ def copy_into(target: Traced, src: Traced, non_blocking: bool = False) -> Traced
         _note_write(root, PendingWrite(target.views, new, is_tracked, all(view.is_counted for view in views)))
     _hold(root, value)
     graph.written.append(root)
+    root.writes += all(view.is_counted for view in views)
     return target
 
 
