@@ -199,14 +199,14 @@ class TestReplays:
         assert all(replayed(key, function, n) == n * (n - 1) // 2 for n in range(2, 100))
         assert set(kinds[-50:]) == {int}
 
-    def test_a_stand_in_inside_an_unknown_object_cannot_be_used(self):
+    def test_a_symbolic_size_inside_an_unknown_object_cannot_be_used(self):
         key = object()
         for size in (5, 6):
             leaked = replayed(key, lambda size: lambda: size + 1, size)
         with pytest.raises(RuntimeError, match="kept after its trace"):
             leaked() * 2
 
-    def test_code_that_cannot_take_stand_ins_runs_plainly(self, monkeypatch):
+    def test_code_that_cannot_take_symbolic_sizes_runs_plainly(self, monkeypatch):
         monkeypatch.setattr(replays, "TRACING_ERRORS", (Exception,))
         key = object()
         assert [replayed(key, lambda size: size ^ 1, n) for n in (4, 6, 9)] == [5, 7, 8]

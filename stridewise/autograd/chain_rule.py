@@ -26,13 +26,13 @@ def activations_behind(formula: Formula, index: int) -> list[int]:
 
 def restate(graph: Graph, formula: Formula, saved_results: Mapping[Key, Value]) -> list[Value]:
     """Add a formula's steps to a graph. A saved result stands in for its step, and for the activation that gave it."""
-    stand_ins = {
+    substitutes = {
         index: saved_results[key].to(formula.steps[index].dtype)
         for key, result in _result_steps(formula).items()
         if key in saved_results
         for index in (result, *activations_behind(formula, result))
     }
-    return graph.copy(formula, lambda index, _: stand_ins.get(index))
+    return graph.copy(formula, lambda index, _: substitutes.get(index))
 
 
 def pull_back(formula: Formula, values: list[Value], seeds: Mapping[Key, Value], varying: Varying) -> dict[Key, Value]:

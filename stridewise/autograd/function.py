@@ -26,7 +26,7 @@ from .parts import Part, parts_of
 from .signatures import Bindings, signature
 
 
-class _Node:
+class _Recipe:
     """What all autograd nodes of one call share: what they save, from the pool of its inputs and outputs."""
 
     def __init__(self, call: Call, backend: Backend, wanted: Flags) -> None:
@@ -37,9 +37,9 @@ class _Node:
         self.pick_tensors, self.pick_numbers = picker(self.tensors), picker(self.numbers)
 
 
-_nodes: Section[_Node] = Section(1)
+_recipes: Section[_Recipe] = Section(1)
 _first_derivatives: Bindings[tuple[Picker, Run, Picker]] = Bindings()
-_find_node, _find_first_derivative = _nodes.find, _first_derivatives.find
+_find_recipe, _find_first_derivative = _recipes.find, _first_derivatives.find
 
 
 def apply(call: Call, operands: Sequence[Operand], backend: Backend) -> Sequence[Tensor]:
@@ -101,59 +101,60 @@ def _conforming(call: Call, operands: Sequence[Operand]) -> tuple[Operand, ...]:
     return tuple(conforming)
 
 
-def _save(ctx: Any, call: Call, backend: Backend, pool: tuple[Any, ...]) -> _Node:
+def _save(ctx: Any, call: Call, backend: Backend, pool: tuple[Any, ...]) -> _Recipe:
     key: Any = call, backend, ctx.needs_input_grad
-    if (node := _find_node(key)) is None:
-        node = _Node(call, backend, key[2][:-1])
-        node = _nodes.put(key, node) if isinstance(backend, str) else node
-    ctx.state = node, node.pick_numbers(pool)
-    ctx.save_for_backward(*node.pick_tensors(pool))
+    if (recipe := _find_recipe(key)) is None:
+        recipe = _Recipe(call, backend, key[2][:-1])
+        recipe = _recipes.put(key, recipe) if isinstance(backend, str) else recipe
+    ctx.state = recipe, recipe.pick_numbers(pool)
+    ctx.save_for_backward(*recipe.pick_tensors(pool))
     ctx.set_materialize_grads(False)
-    return node
+    return recipe
 
 
 def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
     if is_dynamo_compiling():
         return torch.compiler.disable(_backward)(ctx, *seeds)  # type: ignore[no-any-return]
-    node, given = ctx.state
-    if node.tensors:  # a node that saved no tensor may run any number of times, as PyTorch's do
+    recipe, given = ctx.state
+    if recipe.tensors:  # a node that saved no tensor may run any number of times, as PyTorch's do
         is_partial = hasattr(ctx, "kept")
-        for output in node.call.branches:
+        for output in recipe.call.branches:
             is_partial = is_partial or seeds[output] is None
-        given += unpack_and_keep(ctx, node.call, node.tensors, seeds) if is_partial else ctx.saved_tensors
+        given += unpack_and_keep(ctx, recipe.call, recipe.tensors, seeds) if is_partial else ctx.saved_tensors
     given += seeds
     is_plain = not (is_grad_enabled() or is_intercepted())
-    if bound := is_plain and (_find_first_derivative(node, given) or _bind_first_derivative(node, given)):
+    if bound := is_plain and (_find_first_derivative(recipe, given) or _bind_first_derivative(recipe, given)):
         operands, run, results = bound
         return results((*given, *run(operands(given)), None))  # type: ignore[no-any-return]
-    derivative, indices = _derivative(node, given)
-    return *_evaluate(derivative, {index: given[nth] for index, nth in indices.items()}, node.backend), None
+    derivative, indices = _derivative(recipe, given)
+    return *_evaluate(derivative, {index: given[nth] for index, nth in indices.items()}, recipe.backend), None
 
 
-def _derivative(node: _Node, given: Sequence[Any]) -> tuple[Derivative, dict[int, int]]:
+def _derivative(recipe: _Recipe, given: Sequence[Any]) -> tuple[Derivative, dict[int, int]]:
     """`given` has the saved numbers, the saved tensors and the seeds. Also returns where each item of the pool is."""
-    call = node.call
+    call = recipe.call
     first_seed, count = len(call.inputs) + len(call.outputs), len(call.outputs)
-    indices = (*node.numbers, *node.tensors, *range(first_seed, first_seed + count))
-    derivative = gradients(call, node.wanted, tuple([seed is not None for seed in given[-count:]]))
+    indices = (*recipe.numbers, *recipe.tensors, *range(first_seed, first_seed + count))
+    derivative = gradients(call, recipe.wanted, tuple([seed is not None for seed in given[-count:]]))
     return derivative, {index: nth for nth, index in enumerate(indices)}
 
 
-def _bind_first_derivative(node: _Node, given: Sequence[Any]) -> tuple[Picker, Run, Picker] | None:
+def _bind_first_derivative(recipe: _Recipe, given: Sequence[Any]) -> tuple[Picker, Run, Picker] | None:
     """For a backward that is not itself recorded. None if a tensor is not as the forward saved it."""
     if (signatures := signature(given)) is None:
         return None
-    (call, read, results), indices = _derivative(node, given)
+    (call, read, results), indices = _derivative(recipe, given)
     pick, run, count = picker([indices[index] for index in read]), _nothing, 0
     if call:
         operands, count = pick(given), len(call.outputs)
         for x, spec in zip(operands, call.inputs, strict=True):
             if isinstance(x, Tensor) and (x.shape != spec.shape or x.dtype != spec.dtype):
                 return None
-        run = runner_for(call, operands, node.backend).run
-    shift = len(given) - 1 - max(indices)  # of the derivative's outputs, after which comes a None
+        run = runner_for(call, operands, recipe.backend).run
+    # The results are picked from `(*given, *outputs, None)`.
+    shift = len(given) - 1 - max(indices)
     picked = [len(given) + count if y is None else indices.get(y, y + shift) for y in (*results, None)]
-    return _first_derivatives.find_or_bind(node, signatures, lambda: (pick, run, picker(picked)))
+    return _first_derivatives.find_or_bind(recipe, signatures, lambda: (pick, run, picker(picked)))
 
 
 def _nothing(operands: tuple[Any, ...], /) -> tuple[Tensor, ...]:
@@ -224,10 +225,10 @@ class _Transformable(Function):
     @staticmethod
     def jvp(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         # Only calls, never torch arithmetic: an outer forward-mode level would not see that.
-        node, tensors = ctx.state[0], iter(ctx.saved_tensors)
+        recipe, tensors = ctx.state[0], iter(ctx.saved_tensors)
         pool = [next(tensors) if item is None else item for item in ctx.pool]
-        derivative = tangents(node.call, tuple(seed is not None for seed in seeds[:-1]))
-        return tuple(_evaluate(derivative, dict(enumerate([*pool, *seeds[:-1]])), node.backend))
+        derivative = tangents(recipe.call, tuple(seed is not None for seed in seeds[:-1]))
+        return tuple(_evaluate(derivative, dict(enumerate([*pool, *seeds[:-1]])), recipe.backend))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:

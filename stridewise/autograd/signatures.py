@@ -26,7 +26,7 @@ def signature(operands: Sequence[Any]) -> tuple[Any, ...] | None:
                 address, dtype = x.data_ptr(), x.dtype
                 if x.is_neg() or dtype not in _SUPPORTED or (not address and x.numel()):
                     return None
-                grad = x.requires_grad or -x.is_inference()  # three states
+                grad = x.requires_grad or -x.is_inference()  # 1, or -1 for an inference tensor, or else 0
                 parts += (x.shape, x.stride(), dtype, x.device, address & 15, grad)
             elif kind is float or x is None or kind is bool or (kind is int and -(2**63) <= x < 2**63):
                 parts += (kind,)

@@ -1,4 +1,4 @@
-"""Which regions are ours. That is decided once for each run of a graph."""
+"""Whether a region runs as kernels or in PyTorch. That is decided once for each run of a graph."""
 
 from contextvars import ContextVar
 from typing import NamedTuple

@@ -12,7 +12,7 @@ from torch.fx import Node
 from .. import torch_internals as internals
 from ..cache import Section
 from ..fusion.builder import Builder
-from ..fusion.independent import surely_written
+from ..fusion.independent import KEEPS_STATISTICS, surely_written
 from ..fusion.recording import begin
 from ..fusion.stand_ins import StandIn
 from ..ops.bias import with_bias_gradient
@@ -128,7 +128,7 @@ def _writes_silently(node: Node) -> bool:
     name = name_of(node)
     if name in ("embedding", "embedding_bag"):
         return node.kwargs.get("max_norm", node.args[3] if len(node.args) > 3 else None) is not None
-    return any(word in name for word in ("batch_norm", "instance_norm", "moving_avg"))
+    return any(word in name for word in KEEPS_STATISTICS)
 
 
 def _tried(node: Node, may_draw: bool) -> Verdict:

@@ -13,29 +13,12 @@ from torch.fx import Node
 
 from .. import torch_internals as internals
 from ..autograd.walking import nodes_behind
-from ..cache import Section
 from ..runtime.dry_run import dry_running
-from ..runtime.operands import autocast_dtypes, tensors_in
+from ..runtime.operands import tensors_in
 from .body import RegionBody, body_of, inputs_of
 from .nodes import concrete, example
 
 SAVING_THEIR_RESULTS = ("relu", "sigmoid", "tanh", "softmax", "log_softmax")  # in PyTorch, and in a region too
-
-_known: Section[frozenset[int]] = Section(1)
-
-
-def saved_by_pytorch(
-    body: RegionBody, operands: Sequence[Any], options: tuple[Any, ...], results: frozenset[int]
-) -> frozenset[int]:
-    """The indices of those that a backward from these results would unpack, in the caller's autocast mode."""
-    body = replace(body, results=tuple(body.results[nth] for nth in sorted(results)))
-    described = tuple(
-        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else type(x)
-        for x in operands
-    )
-    key: Any = body.key, described, options, autocast_dtypes()
-    found = _known.find(key)
-    return _known.put(key, _tried(body, operands, options)) if found is None else found
 
 
 class _Saved:
@@ -43,7 +26,11 @@ class _Saved:
         self.storage = tensor.untyped_storage()
 
 
-def _tried(body: RegionBody, operands: Sequence[Any], options: tuple[Any, ...]) -> frozenset[int]:
+def saved_by_pytorch(
+    body: RegionBody, operands: Sequence[Any], options: tuple[Any, ...], results: frozenset[int]
+) -> frozenset[int]:
+    """The indices of those that a backward from these results would unpack, in the caller's autocast mode."""
+    body = replace(body, results=tuple(body.results[nth] for nth in sorted(results)))
     alive: WeakSet[_Saved] = WeakSet()  # a step that no gradient can reach frees what it has saved
 
     def pack(tensor: Tensor) -> _Saved:
@@ -52,9 +39,9 @@ def _tried(body: RegionBody, operands: Sequence[Any], options: tuple[Any, ...]) 
 
     with dry_running(None), internals.faking(), saved_tensors_hooks(pack, lambda _: NotImplemented):
         fakes = {index: _fake(x) for index, x in enumerate(operands) if isinstance(x, Tensor)}
-        results = body(*(fakes.get(index, x) for index, x in enumerate(operands)), *options)
+        outputs = body(*(fakes.get(index, x) for index, x in enumerate(operands)), *options)
         storages = {saved.storage for saved in alive}
-        del results
+        del outputs
         return frozenset(index for index, x in fakes.items() if x.untyped_storage() in storages)
 
 

@@ -17,7 +17,7 @@ PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Step(NamedTuple):
-    op: str  # "input", "constant", "cast", "index" or a primitive. tensor_graph.py and packing.py add more
+    op: str  # "input", "constant", "cast", "index" or a primitive. tensors/graph.py and planning/packing.py add more
     args: tuple[int, ...]  # earlier steps
     dtype: torch.dtype
     detail: Any = None  # (operand, window) of an input or index; the repr of a constant, which keeps -0.0 apart

@@ -83,7 +83,7 @@ class Builder:
     def extend(self, call: TorchCall, reads: int, inputs: Sequence[Any], line: str) -> Node:
         """The node of one more call, whose numbers follow the inputs so far. The caller then makes it `node`."""
         graph, parent, spelling = self.graph, self.node, KNOWN[call.func]
-        count, earlier_writes = parent.inputs, len(graph.written)
+        count, earlier_writes = parent.input_count, len(graph.written)
 
         def number(pattern: Pattern) -> RuntimeScalar:
             nonlocal count
@@ -116,18 +116,18 @@ class Builder:
                 else self._detached(returned)
             )
         result = tuple(map(self._slot, returned)) if isinstance(returned, tuple) else self._slot(returned)
-        metas = tuple([x.meta for x in self.values[parent.slots :]])
+        metas = tuple([x.meta for x in self.values[parent.slot_count :]])
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
         node.container, node.line = type(returned), line
         writes = graph.written[earlier_writes:]
         changed = functools.reduce(operator.or_, (self._aliases.get(root, 0) for root in writes), node.new_slots)
         behind = self.operations_behind(reads) | spelling.passes_numbers << len(self._added)
-        computed = [x for x in self.values[parent.slots :] if isinstance(x, Traced) and not x.is_input]
+        computed = [x for x in self.values[parent.slot_count :] if isinstance(x, Traced) and not x.is_input]
         self._behind |= dict.fromkeys(computed + writes, behind)
-        node.real, node.ever_read = parent.real, parent.ever_read | reads
+        node.input_slots, node.ever_read = parent.input_slots, parent.ever_read | reads
         node.dependent |= changed if reads & parent.dependent else 0
         node.pending = parent.pending | (changed if writes or reads & parent.pending else 0)
-        self._added.append(_Added(reads, call.grad, node.slots, writes))
+        self._added.append(_Added(reads, call.grad, node.slot_count, writes))
         for slot, since, results in self._visible:
             if since == len(self._added):
                 self.real_steps[slot] = self.values[slot].read_from_memory(results)

@@ -1,7 +1,6 @@
 """A built-in in place or with `out=`: its schedule, with one write. Every check comes before that."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -17,12 +16,13 @@ from ..formula.call import Call, Spec, common_device
 from ..formula.dtypes import can_cast
 from ..formula.graph import subset
 from ..runtime import executor
-from ..runtime.checks import check_tensors, check_writable
-from ..runtime.operands import autocast_dtypes, has_symbolic_sizes, normalized
+from ..runtime.checks import check_tensors
+from ..runtime.dry_run import current_dry_run
+from ..runtime.operands import autocast_dtypes, normalized
 from ..runtime.overlap import check_no_internal_overlap, needs_copy
 from ..runtime.schedule import Schedule, ScheduledWrite
 from ..runtime.stages import Bound, Outputs
-from ..runtime.writes import StoreIn
+from ..runtime.writes import StoreIn, check_writable
 from .builtin import Builtin, Recorded, is_being_recorded, recorded, run
 from .refusal import refuse
 from .stand_ins import StandIn
@@ -32,18 +32,18 @@ class WriteRequest(NamedTuple):
     builtin: Builtin
     options: tuple[Any, ...]
     in_place: bool
-    # Takes the target alone, and returns new values for some of its views. It is run where the rest would not change.
-    shortcut: Builtin | None = None
+    # Takes the target alone, and computes only the views of it that change, so that the rest is not touched.
+    changed_parts: Builtin | None = None
 
 
 _bound: Bindings[tuple[Recorded, Bound]] = Bindings()
 
 
 def run_in_place(
-    builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = (), shortcut: Builtin | None = None
+    builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = (), changed_parts: Builtin | None = None
 ) -> Tensor:
     check_tensors(f"{builtin.name}_", input=operands[0])
-    return _write(WriteRequest(builtin, options, True, shortcut), operands, operands[0])
+    return _write(WriteRequest(builtin, options, True, changed_parts), operands, operands[0])
 
 
 def run_into(out: Tensor | None, builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = ()) -> Tensor:
@@ -65,19 +65,17 @@ def _write(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> 
         if is_being_recorded((*operands, target)):
             return _write_by_copy(request, operands, target, is_recorded=True)
         if (signatures := bindable_signature(_distinct(operands, target))) is None:
-            by_copy = functools.partial(_write_by_copy, request, operands, target)
-            if not request.in_place or has_symbolic_sizes(operands) or not executor.takes(operands):
-                return by_copy()
-            unwritten, schedule = _schedule(request, operands, target)
-            executor.run(f"{name}_", schedule, (*unwritten.inputs(operands), target), lambda _: [by_copy()])
-            return target
+            if not (request.in_place and current_dry_run() and executor.takes(operands)):
+                return _write_by_copy(request, operands, target)
+            out_of_place, schedule = _schedule(request, operands, target)
+            return executor.run(f"{name}_", schedule, (*out_of_place.inputs(operands), target), tuple)[0]
         check_writable(target, _needs_grad(name, operands, target, request.in_place))
         if not request.in_place:  # first, since resizing changes the signature
             _schedule(request, operands, target)
             signatures = bindable_signature(_distinct(operands, target)) or ()
         found = _bound.find_or_bind(key, signatures, lambda: _bind(request, operands, target))
-    unwritten, bound = found
-    bound((*unwritten.inputs(operands), target))
+    out_of_place, bound = found
+    bound((*out_of_place.inputs(operands), target))
     return target
 
 
@@ -86,38 +84,40 @@ def _distinct(operands: tuple[Any, ...], target: Tensor) -> tuple[Any, ...]:
 
 
 def _bind(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Bound]:
-    (unwritten, schedule), count = _schedule(request, operands, target), len(operands)
+    (out_of_place, schedule), count = _schedule(request, operands, target), len(operands)
 
     def without_overlaps(inputs: tuple[Any, ...]) -> Outputs:
         target = inputs[-1]
         return [_write(request, tuple(x.clone() if needs_copy(x, target) else x for x in inputs[:count]), target)]
 
-    bound = executor.bind(schedule, (*unwritten.inputs(operands), target), requested_backend(), without_overlaps)
-    return unwritten, bound
+    bound = executor.bind(schedule, (*out_of_place.inputs(operands), target), requested_backend(), without_overlaps)
+    return out_of_place, bound
 
 
 def _schedule(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Schedule]:
     """The built-in as it is, and a schedule for its inputs followed by the target, which is resized to fit."""
-    unwritten = recorded(request.builtin, operands, request.options)
-    inputs, call = (*unwritten.inputs(operands), target), unwritten.only_call
+    out_of_place = recorded(request.builtin, operands, request.options)
+    inputs, call = (*out_of_place.inputs(operands), target), out_of_place.only_call
     (result,) = call.outputs
     check_no_internal_overlap(target)
     if _check_fit(request.builtin.name, result.shape, result.dtype, operands, target, request.in_place):
         target.resize_(math.prod(result.shape)).as_strided_(result.shape, result.strides)
     call = dataclasses.replace(call, outputs=(Spec.of(target, result.windows),), device=target.device)
     launched = (
-        _shortcut(call, recorded(request.shortcut, (target,), request.options).only_call) if request.shortcut else call
+        _writing_back(call, recorded(request.changed_parts, (target,), request.options).only_call)
+        if request.changed_parts
+        else call
     )
     written = next(index for index, x in enumerate(inputs) if x is target)
     indices = tuple(written if x is target else index for index, x in enumerate(inputs))
     tensors = tuple(index for index in dict.fromkeys(indices) if isinstance(inputs[index], Tensor))
     writes = (ScheduledWrite(written, (), is_tracked=True, needs_grad=True, versions=1),)
     output = range(len(inputs), len(inputs) + 1)
-    stage = StoreIn(indices, output, writes, launched, (0,), recorded=call)
-    return unwritten, Schedule(len(inputs), tensors, (), (stage,), output.stop, tuple(output), writes)
+    stage = StoreIn(indices, output, writes, launched, (0,), differentiated=call)
+    return out_of_place, Schedule(len(inputs), tensors, (), (stage,), output.stop, tuple(output), writes)
 
 
-def _shortcut(call: Call, changes: Call) -> Call:
+def _writing_back(call: Call, changes: Call) -> Call:
     """The call that sends each of these results back to the window that it was computed from."""
     (source,) = changes.inputs
     windows = tuple(source.windows[subset(changes.formula, [y]).inputs[0][1]] for y in range(len(changes.outputs)))

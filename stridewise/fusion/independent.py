@@ -18,7 +18,7 @@ from ..tensors.torch_ops.spellings import name_of
 from .refusal import custom_function, refuse, refuse_without_grad
 from .stand_ins import StandIn
 from .state import RecordingState
-from .tree import Node, given_values, mask_of, replay, slots_of
+from .tree import Node, given_values, mask_of, run_in_pytorch, slots_of
 
 _HINTS = {
     "setattr": "setting a tensor's attribute",
@@ -28,7 +28,7 @@ _HINTS = {
     "__int__": "a tensor's conversion to a Python number (`__int__`)",
 }
 _LENDS_MEMORY = ("numpy", "__array__", "__dlpack__", "untyped_storage", "storage")  # to writers that PyTorch cannot see
-_KEEPS_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")  # parts of names
+KEEPS_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")  # parts of names
 _SETTERS = ("__set__", "setattr", "requires_grad_", "detach_")  # of attributes
 _READ_BEFORE = "a write to a tensor that the function has already read"
 
@@ -71,7 +71,7 @@ def run(recording: RecordingState, what: str, func: Callable[..., Any], args: An
             _run_everything(recording)
         # Beyond the memory of its operands, a call can reach only gradients, or what a wrapper hides.
         may_reach_all = name_of(func) == "backward" or None in map(_storage, tensors)
-        reached = recording.node.real if may_reach_all else _sharing(recording, tensors)
+        reached = recording.node.input_slots if may_reach_all else _sharing(recording, tensors)
         read = _still_needed(recording, reached & ~_sharing(recording, written))
         versions = list(map(internals.version, read))
     result = func(*args, **kwargs)
@@ -85,7 +85,7 @@ def run(recording: RecordingState, what: str, func: Callable[..., Any], args: An
 
 def _may_hide_a_write(func: Any, kwargs: dict[str, Any]) -> bool:
     name = name_of(func)
-    return name in _LENDS_MEMORY or any(part in name for part in _KEEPS_STATISTICS) or bool(kwargs.get("max_norm"))
+    return name in _LENDS_MEMORY or any(part in name for part in KEEPS_STATISTICS) or bool(kwargs.get("max_norm"))
 
 
 def check_addresses(recording: RecordingState, slots: Iterable[int]) -> None:
@@ -108,7 +108,7 @@ def _inside_a_function(
         refuse_without_grad()
     values: dict[int, Any] = dict(recording.real)
     with internals.without_torch_functions():
-        replay(_computing(recording, slots), recording.inputs, values)
+        run_in_pytorch(_computing(recording, slots), recording.inputs, values)
         writes = any(type(x) is StandIn for x in surely_written(func, args, kwargs))
         if writes or any(values[x.slot].requires_grad for x in stand_ins):
             refuse_without_grad()
@@ -144,7 +144,7 @@ def keep_stored(recording: RecordingState, returned: Sequence[Tensor]) -> None:
 def _run_everything(recording: RecordingState) -> None:
     """In PyTorch, in the function's order. The recording starts afresh."""
     check_addresses(recording, recording.addresses)
-    node, first = recording.node, recording.root.slots
+    node, first = recording.node, recording.root.slot_count
     held = [slot for slot in recording.held() if slot >= first and slot not in recording.real]
     values = _make_real(recording, held, node.path(), given_values(node.path(), recording.inputs))
     recording.restart([values[slot] for slot in (*held, *recording.real) if node.dependent >> slot & 1])
@@ -159,7 +159,7 @@ def _make_real(recording: RecordingState, slots: Sequence[int], path: Sequence[N
         return stand_in
 
     with internals.without_torch_functions():
-        replay(path, recording.inputs, values, made)
+        run_in_pytorch(path, recording.inputs, values, made)
     return values
 
 
@@ -171,7 +171,9 @@ def _sees_pending_writes(recording: RecordingState, tensors: Sequence[Tensor]) -
     if _slots(recording, tensors) & node.pending:
         return True
     read = _reads(_computing(recording, mask_of(recording.unsettled())))
-    seen = [x for x in tensors if type(x) is not StandIn] + [_given(recording, x) for x in slots_of(read & node.real)]
+    seen = [x for x in tensors if type(x) is not StandIn] + [
+        _given(recording, x) for x in slots_of(read & node.input_slots)
+    ]
     with internals.without_torch_functions():
         return bool(_sharing(recording, seen) & node.pending)
 
@@ -188,7 +190,7 @@ def _slots(recording: RecordingState, tensors: Sequence[Tensor]) -> int:
 
 def _computing(recording: RecordingState, slots: int) -> list[Node]:
     """The calls that lead from real tensors to these slots."""
-    nodes, real = [], recording.node.real
+    nodes, real = [], recording.node.input_slots
     node: Any = recording.node
     while slots := slots & ~real:
         if slots & node.new_slots:
@@ -210,17 +212,17 @@ def _still_needed(recording: RecordingState, slots: int) -> list[Tensor]:
 
 
 def _given(recording: RecordingState, slot: int) -> Any:
-    return recording.inputs[slot] if slot < recording.root.slots else recording.real[slot]
+    return recording.inputs[slot] if slot < recording.root.slot_count else recording.real[slot]
 
 
 def _sharing(recording: RecordingState, tensors: Sequence[Tensor]) -> int:
     """The real slots that share a storage with these. Each is looked at once, so that many calls take linear time."""
     memory = recording.memory
-    for slot in slots_of(recording.node.real & ~recording.indexed):
+    for slot in slots_of(recording.node.input_slots & ~recording.indexed):
         if isinstance(x := _given(recording, slot), Tensor):
             for key in (id(x), _storage(x)):
                 memory[key] = memory.get(key, 0) | 1 << slot
-    recording.indexed = recording.node.real
+    recording.indexed = recording.node.input_slots
     keys = {key for x in tensors for key in (id(x), _storage(x))} - {None}
     return functools.reduce(operator.or_, (memory.get(key, 0) for key in keys), 0)
 

@@ -139,7 +139,7 @@ class Recording(RecordingState, TorchFunctionMode):
         if node.rules:
             self._apply_rules(node)
         self.node, result = node, node.result
-        if len(self.stand_ins) < node.slots:
+        if len(self.stand_ins) < node.slot_count:
             self.grow()
         if type(result) is int:
             return self.real[result] if result in self.real else self.stand_ins[result]
@@ -150,7 +150,7 @@ class Recording(RecordingState, TorchFunctionMode):
             for input_index, rule, dtype in node.rules:
                 self.inputs[input_index] = rule(dtype, self.inputs[input_index])
         except Exception:  # which the function may catch, to go another way
-            del self.inputs[self.node.inputs :]
+            del self.inputs[self.node.input_count :]
             self.builder = None
             raise
 
@@ -176,7 +176,7 @@ class Recording(RecordingState, TorchFunctionMode):
         """The real tensor that this is, or that it stands for as an argument."""
         if type(x) is not StandIn:
             return x
-        return self.inputs[x.slot] if x.recording is self and x.slot < self.root.slots else None
+        return self.inputs[x.slot] if x.recording is self and x.slot < self.root.slot_count else None
 
     def _rewritten(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # A draw for a tensor that no argument leads to is PyTorch's.

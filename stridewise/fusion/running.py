@@ -24,13 +24,13 @@ from .recording import Recording, begin, current
 from .refusal import refuse
 from .schedules import Request, schedule_of
 from .stand_ins import StandIn
-from .tree import Node, given_values, replay
+from .tree import Node, given_values, run_in_pytorch
 from .under_dynamo import inline
 
 _PLAIN_RESULTS = (Tensor, type(None), int, float, complex, str, np.generic, torch.dtype, torch.device, torch.Size)
 
-_endings: Section[Bound] = Section(1)  # what runs each path of the tree
-_find_ending = _endings.find
+_bound_paths: Section[Bound] = Section(1)
+_find_bound = _bound_paths.find
 
 
 def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,13 +84,13 @@ def run_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         if recording.real:
             independent.settle(recording)
         inputs, key = tuple(recording.inputs), (recording.node, wanted, requested_backend())
-        ending = _find_ending(key) or recording.keep(_endings, key, _ending(recording, wanted))
+        bound = _find_bound(key) or recording.keep(_bound_paths, key, _bind_path(recording, wanted))
     except BaseException:
         torch.set_grad_enabled(recording.grad)  # an interrupt may have come while a `no_grad` block was ending
         raise
     finally:
         recording.end()
-    outputs = ending(inputs)
+    outputs = bound(inputs)
     return rebuild(outputs) if rebuild else outputs[0]
 
 
@@ -141,23 +141,23 @@ def _returned_and_stored(
     return wanted, rebuild_and_store
 
 
-def _ending(recording: Recording, wanted: tuple[int, ...]) -> Bound:
-    """The path holds the signature of each input, and so whether it requires grad."""
+def _bind_path(recording: Recording, wanted: tuple[int, ...]) -> Bound:
+    """Bind the schedule of the recorded path, which fixes each input's signature, and so whether it requires grad."""
     node, inputs = recording.node, tuple(recording.inputs)
     grad = recording.grad or any(earlier.call and earlier.call.grad for earlier in node.path())
     with internals.without_torch_functions():
         constant = [nth for nth, x in enumerate(inputs) if not (grad and getattr(x, "requires_grad", False))]
     # Under a transform, a tensor may need a gradient without saying so.
     uses = Uses(constant=frozenset(() if internals.is_transformed() else constant), are_shards=are_shards(inputs))
-    schedule, fallback = schedule_of(recording, Request(wanted, uses, False)), partial(_replayed, node, wanted)
+    schedule, fallback = schedule_of(recording, Request(wanted, uses, False)), partial(_in_pytorch, node, wanted)
     tensors = [inputs[index] for index in schedule.tensors]
     if recording.function is not None and not schedule.enables_grad and bindable_signature(tensors) is not None:
         return executor.bind(schedule, inputs, requested_backend(), fallback)
     return partial(executor.run, "fuse", schedule, fallback=fallback)
 
 
-def _replayed(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
+def _in_pytorch(node: Node, wanted: tuple[int, ...], inputs: Sequence[Any]) -> Outputs:
     """The function's own torch calls."""
     values = given_values(node.path(), inputs)
-    replay(node.path(), inputs, values)
+    run_in_pytorch(node.path(), inputs, values)
     return [values[slot] for slot in wanted]

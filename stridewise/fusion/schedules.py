@@ -2,7 +2,8 @@
 
 A *route* is a path without its sizes. Given new ones, a replay of the route's lowering gives the nodes that the
 function will probably visit, and their schedule. They go into the tree before it gets there. A function that goes
-another way just does not find them, so a wrong guess changes no result.
+another way just does not find them, so a wrong guess changes no result. For that, a route must fix all of its nodes
+but their keys and metas.
 """
 
 import itertools
@@ -41,7 +42,7 @@ class _Route:
 
 
 class _SizeOf(NamedTuple):
-    """The product of some neighbouring sizes of an argument. The last argument is `RecordingState.options`."""
+    """An integer in a view, as `prod(shapes[slot][start:stop])`. The last shape has a built-in's integer options."""
 
     slot: int
     start: int
@@ -61,6 +62,7 @@ def schedule_of(recording: RecordingState, request: Request) -> Schedule:
         builder = Builder(recording.node, recording.inputs, recording.grad)
         return recording.keep(_schedules, key, _lowered(builder, recording.inputs, request))
     root, path = recording.root, recording.node.path(recording.root)
+    # Guess which of the arguments' sizes each integer in a view came from. Single dimensions win.
     shapes = _shapes(root.metas, recording.options)
     runs = (
         _SizeOf(slot, *ends) for slot, x in enumerate(shapes) for ends in itertools.combinations(range(len(x) + 1), 2)
@@ -87,7 +89,7 @@ def predict(recording: RecordingState) -> bool:
         if found := recall(route, recording.root.metas, recording.options):
             node, has_added = recording.root, True
             for example, (key, metas) in zip(route.examples, found[0], strict=True):
-                node = nodes.find((node, *key)) or nodes.put((node, *key), example.under(node, key, metas))
+                node = nodes.find((node, *key)) or nodes.put((node, *key), example.resized(node, key, metas))
             _schedules.put((node, route.request), found[1])
     return has_added
 
@@ -99,10 +101,13 @@ def _follow(
     path, shapes = [ROOT.with_inputs((), metas, are_arguments=True)], _shapes(metas, options)
     for key, example in zip(route.keys, route.examples, strict=True):
         key = _with_sizes(key, lambda n: math.prod(shapes[n.slot][n.start : n.stop]) if type(n) is _SizeOf else n)
-        path.append(example.under(path[-1], key, example.metas))
+        path.append(example.resized(path[-1], key, example.metas))
     builder = Builder(path[-1], inputs, grad)
     found = [
-        (node.key, tuple(x.meta for x in builder.values[before.slots : node.slots]) if node.call else node.metas)
+        (
+            node.key,
+            tuple(x.meta for x in builder.values[before.slot_count : node.slot_count]) if node.call else node.metas,
+        )
         for before, node in itertools.pairwise(path)
     ]
     return tuple(found), _lowered(builder, inputs, route.request)

@@ -137,7 +137,12 @@ def _operator(func: Callable[..., Any]) -> Callable[..., Any]:
             return func(self, other)
         # The key of a `TorchCall` without autocast.
         node = _known_node((recording.node, func, is_grad_enabled(), is_forward_grad_enabled(), (), patterns, ()))
-        if node is None or node.rules or is_any_autocast_enabled() or not 0 < node.slots <= len(recording.stand_ins):
+        if (
+            node is None
+            or node.rules
+            or is_any_autocast_enabled()
+            or not 0 < node.slot_count <= len(recording.stand_ins)
+        ):
             return recording.__torch_function__(func, (), (self, other))
         if kind is float:
             recording.inputs.append(other)

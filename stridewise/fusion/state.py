@@ -63,12 +63,12 @@ class RecordingState:
     def held(self) -> list[int]:
         """The slots whose stand-ins something else refers to."""
         stand_ins = self.stand_ins
-        return [slot for slot in range(self.node.slots) if getrefcount(stand_ins[slot]) > _UNHELD]
+        return [slot for slot in range(self.node.slot_count) if getrefcount(stand_ins[slot]) > _UNHELD]
 
     def unsettled(self) -> list[int]:
         """The held slots that PyTorch could compute now, since no argument or write that was put off leads to them."""
         node, stand_ins = self.node, self.stand_ins
-        slots = slots_of((1 << node.slots) - 1 & ~(node.real | node.dependent | node.pending))
+        slots = slots_of((1 << node.slot_count) - 1 & ~(node.input_slots | node.dependent | node.pending))
         return [slot for slot in slots if getrefcount(stand_ins[slot]) > _UNHELD]
 
     def release(self, slot: int) -> StandIn:
@@ -76,13 +76,13 @@ class RecordingState:
         return released
 
     def grow(self) -> None:
-        self.stand_ins += [StandIn.make(self, slot) for slot in range(len(self.stand_ins), self.node.slots)]
+        self.stand_ins += [StandIn.make(self, slot) for slot in range(len(self.stand_ins), self.node.slot_count)]
 
     def meta(self, slot: int) -> Meta | None:
         return self.node.meta(slot)
 
     def check_running(self) -> None:
-        """It is: a stand-in that outlives its call is given `ENDED` instead."""
+        """Does nothing. A stand-in that outlives its call is given `ENDED`, whose method raises."""
 
     def restart(self, dependent: Sequence[Tensor]) -> None:
         """All that was recorded has now been run. These real tensors, which it made or wrote, count as arguments."""
@@ -90,7 +90,7 @@ class RecordingState:
         self.nested = {*self.nested, *map(id, dependent)}
         self.node, self.builder = self.root, None
         self.slots, self.real, self.addresses, self.memory, self.indexed = {}, {}, {}, {}, 0
-        del self.inputs[self.root.inputs :]
+        del self.inputs[self.root.input_count :]
 
     def slot_of(self, tensor: Tensor) -> int:
         """A real tensor becomes an input when it is first met."""
@@ -103,7 +103,7 @@ class RecordingState:
             is_argument = id(tensor) in self.nested
             ordinary = not self.is_traced and signature((tensor,))
             key = (self.node, is_argument, ordinary or (self.described(tensor),))
-            slot = self.slots[id(tensor)] = self.node.slots
+            slot = self.slots[id(tensor)] = self.node.slot_count
             self.node = _known_node(key) or self.keep(
                 nodes, key, self.node.with_inputs(key[1:], [self.meta_of(tensor)], is_argument)
             )

@@ -53,15 +53,15 @@ class Node:
     parent: "Node | None" = None
     key: tuple[Any, ...] = ()  # by which the parent leads to it: a `TorchCall`, or what describes the inputs
     metas: tuple[Meta | None, ...] = ()  # of the new slots; None for a tensor that no formula can read
-    slots: int = 0  # so far
-    inputs: int = 0  # so far: tensors and numbers
+    slot_count: int = 0  # so far
+    input_count: int = 0  # so far: tensors and numbers
     dependent: int = 0  # the slots whose values depend on the arguments
     reads: int = 0
     result: int | tuple[int, ...] = ()  # the slots that the call returns or the inputs fill, which may be old ones
     rules: tuple[NumberRule, ...] = ()
     container: Any = tuple  # of several results
     pending: int = 0  # the slots whose values depend on a write that has been put off
-    real: int = 0  # the slots that are inputs
+    input_slots: int = 0
     ever_read: int = 0  # by the calls so far
     line: str = ""  # the user's, if the call was traced
     needed: int | None = None  # the slots that the kernels may have yet to read, once that is asked
@@ -70,13 +70,13 @@ class Node:
     def call(self) -> TorchCall | None:
         return self.key if type(self.key) is TorchCall else None
 
-    def under(self, parent: "Node", key: tuple[Any, ...], metas: tuple[Meta | None, ...]) -> "Node":
-        """The same step of a function, at other sizes."""
+    def resized(self, parent: "Node", key: tuple[Any, ...], metas: tuple[Meta | None, ...]) -> "Node":
+        """A copy of this node for other sizes."""
         return Node(parent, key, metas, *without_sizes(self))
 
     @property
     def new_slots(self) -> int:
-        return (1 << self.slots) - (1 << self.slots - len(self.metas))
+        return (1 << self.slot_count) - (1 << self.slot_count - len(self.metas))
 
     @property
     def results(self) -> tuple[int, ...]:
@@ -85,13 +85,13 @@ class Node:
     @property
     def input_indices(self) -> range:
         """Of the inputs that it adds."""
-        return range(self.parent.inputs if self.parent else 0, self.inputs)
+        return range(self.parent.input_count if self.parent else 0, self.input_count)
 
     def meta(self, slot: int) -> Meta | None:
         node: Any = self
-        while slot < node.parent.slots:
+        while slot < node.parent.slot_count:
             node = node.parent
-        return node.metas[slot - node.parent.slots]  # type: ignore[no-any-return]
+        return node.metas[slot - node.parent.slot_count]  # type: ignore[no-any-return]
 
     def path(self, since: "Node | None" = None) -> list["Node"]:
         nodes: list[Node] = []
@@ -102,20 +102,22 @@ class Node:
         return nodes[::-1]
 
     def with_inputs(self, key: tuple[Any, ...], metas: Sequence[Meta | None], are_arguments: bool) -> "Node":
-        slots = self.slots + len(metas)
-        node = Node(self, key, tuple(metas), slots, self.inputs + len(metas), result=tuple(range(self.slots, slots)))
+        slots = self.slot_count + len(metas)
+        node = Node(
+            self, key, tuple(metas), slots, self.input_count + len(metas), result=tuple(range(self.slot_count, slots))
+        )
         node.dependent = self.dependent | (node.new_slots if are_arguments else 0)
-        node.pending, node.real, node.ever_read = self.pending, self.real | node.new_slots, self.ever_read
+        node.pending, node.input_slots, node.ever_read = self.pending, self.input_slots | node.new_slots, self.ever_read
         return node
 
     def with_settled(self, key: tuple[Any, ...], slots: tuple[int, ...]) -> "Node":
         """These slots have been computed, and are inputs now, even for the calls that have already read them."""
-        node = Node(self, key, (), self.slots, self.inputs + len(slots), self.dependent, result=slots)
-        node.pending, node.real, node.ever_read = self.pending, self.real | mask_of(slots), self.ever_read
+        node = Node(self, key, (), self.slot_count, self.input_count + len(slots), self.dependent, result=slots)
+        node.pending, node.input_slots, node.ever_read = self.pending, self.input_slots | mask_of(slots), self.ever_read
         return node
 
 
-without_sizes = operator.attrgetter(*Node.__match_args__[3:-1])  # type: ignore[has-type]  # from `slots` to `line`
+without_sizes = operator.attrgetter(*Node.__match_args__[3:-1])  # type: ignore[has-type]  # from `slot_count` to `line`
 ROOT = Node()
 NOT_RECORDED = Node()  # a call that runs as it is, on real tensors
 nodes: Section[Node] = Section(1)
@@ -146,7 +148,7 @@ def given_values(path: Sequence[Node], inputs: Sequence[Any]) -> dict[int, Any]:
     return {slot: inputs[input_index] for slot, input_index in given_slots(path).items()}
 
 
-def replay(
+def run_in_pytorch(
     path: Sequence[Node],
     inputs: Sequence[Any],
     values: dict[int, Any],

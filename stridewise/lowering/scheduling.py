@@ -35,7 +35,7 @@ def scheduled(
     exposed: frozenset[int],
     constant: frozenset[int],
 ) -> Schedule:
-    """`sources` has the results, and then the values of the writes. `Uses` describes the last two."""
+    """`sources` has the results, and then the values of the writes. See `Uses` for `exposed` and `constant`."""
     read = dict.fromkeys([*(x for task in tasks for x in task.operands), *sources, *graph.tensors])
     count = max((x for x in read if isinstance(x, int)), default=-1) + 1
     fixed = [x for x in read if isinstance(x, BakedScalar)]
@@ -105,10 +105,10 @@ def _with_copies(schedule: Schedule, exposed: Collection[int], constant: Collect
         if isinstance(stage, CopyIn):
             stale = (index for index in aliases[operands[0]] if last_reads.get(index, -1) > nth)
             old_values |= {index: cloned(index, _FOR_A_LATER_STAGE) for index in stale}
-        elif stage.may_give_a_view and operands and operands[0] in aliases:
+        elif not stage.calls and operands and operands[0] in aliases:  # PyTorch may give a view of it
             aliases[operands[0]].append(stage.outputs[0])
             aliases[stage.outputs[0]] = aliases[operands[0]]
-        if stage.may_give_a_view and not unsafe.isdisjoint(operands[:1]):
+        if not stage.calls and not unsafe.isdisjoint(operands[:1]):
             unsafe.update(stage.outputs)
         if not varying.isdisjoint(operands):
             varying.update(stage.outputs)

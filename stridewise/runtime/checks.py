@@ -4,10 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import torch_internals as internals
 from ..formula.shapes import broadcasts_to
 
 
@@ -45,20 +43,3 @@ def dim_from_end(dim: Any, rank: int) -> int:
 def check_broadcasts_to(what: str, shape: Sequence[int], whole: Sequence[int]) -> None:
     if not broadcasts_to(shape, whole):
         raise RuntimeError(f"the {what} of shape {tuple(shape)} does not broadcast to {tuple(whole)}")
-
-
-def check_writable(target: Tensor, is_recorded: bool) -> None:
-    """Raise what autograd would raise only after the write."""
-    if target.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-    if not is_recorded:
-        return
-    if internals.is_protected_view(target):
-        raise RuntimeError(
-            "this view cannot be modified inplace, since it was created in no_grad mode, by a function "
-            "that returns multiple views (such as chunk or unbind), or inside a custom Function"
-        )
-    base = internals.view_base(target)
-    if (base.is_leaf and base.requires_grad) or (target.is_leaf and target.requires_grad):
-        what = "a leaf Variable" if base is target else "a view of a leaf Variable"
-        raise RuntimeError(f"{what} that requires grad is being used in an in-place operation.")

@@ -1,4 +1,4 @@
-"""The steps of a schedule. `Stage` is all that the executor, the lowering and `explain` know of one."""
+"""The stages of a schedule. `Stage` is all that the executor, the lowering and `explain` know of one."""
 
 import abc
 import dataclasses
@@ -56,11 +56,6 @@ class Stage(abc.ABC):
         """The call that autograd records and the one that is launched, whose bytes `explain` counts."""
         return None
 
-    @property
-    def may_give_a_view(self) -> bool:
-        """Of its first operand."""
-        return True
-
 
 @dataclass(frozen=True, eq=False)
 class TorchStage(Stage):
@@ -107,7 +102,3 @@ class KernelStage(Stage):
     @property
     def calls(self) -> tuple[Call, Call]:
         return self.call, self.call.stored if self.call.originals else self.call
-
-    @property
-    def may_give_a_view(self) -> bool:
-        return False

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from .. import torch_internals as internals
 from ..autograd.binding import Backend, Runner, bind_call
 from ..autograd.derivatives import saving
 from ..autograd.function import write_differentiably
 from ..backends import resolve
 from ..formula.call import Call
 from ..formula.graph import Graph
-from .checks import check_writable
 from .overlap import any_share_memory, check_no_internal_overlap, span
 from .schedule import Schedule, ScheduledWrite, take_views
 from .stages import Bound, KernelStage, Outputs, Stage
@@ -46,7 +46,7 @@ class StoreIn(WritingStage):
 
     call: Call
     given_outputs: tuple[int, ...]  # for each write
-    recorded: Call | None = None  # if the first operand is its only output, and may need a gradient
+    differentiated: Call | None = None  # if the first operand is its only output, and may need a gradient
 
     def apply(self, operands: Sequence[Any], backend: Backend) -> Outputs:
         return self.bind(operands, str(backend))(tuple(operands))
@@ -66,9 +66,9 @@ class StoreIn(WritingStage):
             return outputs
 
         wanted = tuple(isinstance(x, Tensor) and x.requires_grad for x in operands[:count])
-        if not (self.recorded and torch.is_grad_enabled() and any(wanted)):
+        if not (self.differentiated and torch.is_grad_enabled() and any(wanted)):
             return store
-        runner, saved = Runner(self.recorded, backend, run), saving(self.recorded, wanted).saved
+        runner, saved = Runner(self.differentiated, backend, run), saving(self.differentiated, wanted).saved
 
         def store_and_record(operands: tuple[Any, ...]) -> Outputs:
             given = operands[:count]
@@ -82,12 +82,29 @@ class StoreIn(WritingStage):
 
     @property
     def calls(self) -> tuple[Call, Call]:
-        return self.recorded or self.call, self.call
+        return self.differentiated or self.call, self.call
 
 
 def _count_writes(target: Tensor, count: int) -> None:
     if count > 0 and not target.is_inference():
         increment_version([target] * count)
+
+
+def check_writable(target: Tensor, is_recorded: bool) -> None:
+    """Raise what autograd would raise only after the write."""
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+    if not is_recorded:
+        return
+    if internals.is_protected_view(target):
+        raise RuntimeError(
+            "this view cannot be modified inplace, since it was created in no_grad mode, by a function "
+            "that returns multiple views (such as chunk or unbind), or inside a custom Function"
+        )
+    base = internals.view_base(target)
+    if (base.is_leaf and base.requires_grad) or (target.is_leaf and target.requires_grad):
+        what = "a leaf Variable" if base is target else "a view of a leaf Variable"
+        raise RuntimeError(f"{what} that requires grad is being used in an in-place operation.")
 
 
 class Writer:

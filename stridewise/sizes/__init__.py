@@ -1,4 +1,4 @@
-"""Make a new size cheap: run a function of sizes once on stand-ins, and repeat only its arithmetic for other sizes."""
+"""Make a new size cheap: run a function once on symbolic sizes, and repeat only its arithmetic for others."""
 
 from .replays import recall, replayed
 from .tracing import gcd, opaque, pinned

@@ -13,7 +13,7 @@ from .tracing import Trace, current
 T = TypeVar("T")
 
 _MAX_DEPTH = 24  # of the tree. A function that pins its sizes stops being traced there
-# Stand-ins may meet code that cannot take them, which costs only speed. The tests empty this, to see such code.
+# Symbolic sizes may meet code that cannot take them, which costs only speed. The tests empty this, to see such code.
 TRACING_ERRORS: tuple[type[Exception], ...] = (Exception,)
 
 _first_calls: Section[tuple[Any, Any]] = Section(8, FOR_ALL_SIZES)  # their arguments and results
@@ -39,7 +39,7 @@ def replayed(key: Hashable, function: Callable[..., T], *args: Any) -> T:
         replay = _traced(function, args, first[0])
         (result,) = replay(args)
     except TRACING_ERRORS:
-        replay, result = (lambda _: 0), function(*args)
+        replay, result = (lambda _: 0), function(*args)  # a check that always fails, which uses up a level
     _replays.put(gap, replay)
     return result  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""Stand-ins for sizes, which write what is done with them as lines of Python.
+"""Symbolic sizes, which write what is done with them as lines of Python.
 
 Arithmetic becomes an assignment. A comparison becomes a check that it has the same outcome again. Any other use, such
 as `range(size)`, *pins* the size: a check that it has the same value. So the lines hold for all sizes that pass the
@@ -42,7 +42,7 @@ class Trace:
         """An expression that makes the value again, with other sizes in it."""
         if type(value) is Size:
             if value.trace is not self:
-                raise RuntimeError("a stand-in for a size was kept after its trace, inside an object of unknown kind")
+                raise RuntimeError("a symbolic size was kept after its trace, inside an object of unknown kind")
             return value.name
         make, parts = _taken_apart(value)
         sources = list(map(self.source, parts))
@@ -52,7 +52,7 @@ class Trace:
         return self.assign(listed if type(value) is tuple else f"{self.constant(make)}({listed})")
 
     def receive(self, expression: str, value: Any, other: Any) -> Any:
-        """The value of an expression, with a stand-in for each size in which it differs from another example."""
+        """The value of an expression, with a symbolic size for each one in which it differs from another example."""
         if type(value) is type(other) is int and value != other and value > 1:
             name = self.assign(expression)
             size = self._by_value.setdefault(value, Size(self, name, value))  # equal sizes are taken to stay equal
@@ -138,7 +138,7 @@ def gcd(*numbers: int) -> int:
 
 
 def opaque(function: Callable[..., T], *args: Any) -> T:
-    """Call what cannot take stand-ins, such as PyTorch or NumPy. A replay calls it again."""
+    """Call what cannot take symbolic sizes, such as PyTorch or NumPy. A replay calls it again."""
     trace = current.get()
     if trace is None or not (source := trace.source(args)).startswith("v"):
         return function(*args)
@@ -162,7 +162,7 @@ def _with_other_numbers(value: Any) -> Any:
 
 
 def _taken_apart(value: Any) -> tuple[Callable[[Any], Any], Sequence[Any]]:
-    """A function that makes the value from its parts, and those. Objects of other kinds must hold no stand-in."""
+    """A function that makes the value from its parts, and those. Objects of other kinds must hold no symbolic size."""
     kind = type(value)
     if issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_fields")):
         return partial(tuple.__new__, kind), value
@@ -184,7 +184,7 @@ def _instance(kind: type, names: Sequence[str], values: Sequence[Any]) -> Any:
 
 
 def _open_trace() -> Trace:
-    return current.get() or Trace()  # which refuses every stand-in
+    return current.get() or Trace()  # which refuses every symbolic size
 
 
 def _computed(function: Callable[..., Any], *numbers: Any) -> Any:

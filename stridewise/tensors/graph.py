@@ -178,7 +178,19 @@ class RuntimeScalar:
 class Traced:
     """A tensor of the function. Tensors that share memory share a root, so each sees the others' writes."""
 
-    __slots__ = ("_root", "_views", "current", "final", "given", "graph", "kind", "meta", "real", "writes", "written")
+    __slots__ = (
+        "_root",
+        "_views",
+        "current",
+        "final",
+        "given",
+        "graph",
+        "kind",
+        "meta",
+        "read_back",
+        "writes",
+        "written",
+    )
 
     def __init__(self, graph: TensorGraph, meta: Meta, current: Value, is_input: bool = False) -> None:
         if meta.dtype in HALVES and current.dtype != meta.dtype and current.step.op != "half":
@@ -188,7 +200,7 @@ class Traced:
         self.given = current if is_input else None  # an input's values before any write
         self.written: tuple[PendingWrite, ...] = ()  # to an input, in order
         # The real tensors from which later steps read a root's last values, each with the views that lead to it.
-        self.real: tuple[tuple[tuple[View, ...], Value], ...] = ()
+        self.read_back: tuple[tuple[tuple[View, ...], Value], ...] = ()
         self.final: Value | None = None  # once there is one: the step that the root's results are taken from
         self.kind: Kind = meta.dtype, DIMENSIONED if meta.shape else ZERO_DIM
         self._root: Traced | None = None
@@ -223,7 +235,7 @@ class Traced:
     def through(self, views: tuple[View, ...]) -> Value:
         """The value of these views of a root."""
         value = self.current
-        if real := [(len(own), tensor) for own, tensor in self.real if views[: len(own)] == own]:
+        if real := [(len(own), tensor) for own, tensor in self.read_back if views[: len(own)] == own]:
             taken, value = max(real, key=operator.itemgetter(0))
             views = views[taken:]
         elif self.written and same_elements((last := self.written[-1]).views, views):
@@ -267,7 +279,7 @@ class Traced:
         graph.describe(real, self.meta)
         graph.visible.add(real.index)
         root.final = real if self.written else root.final
-        root.real += ((self.views, real),)
+        root.read_back += ((self.views, real),)
         return real.index
 
     def as_stored(self) -> StoredTensor:

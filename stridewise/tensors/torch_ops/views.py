@@ -39,7 +39,7 @@ def view(func: Callable[..., Any], input: Traced, *args: Any, **kwargs: Any) -> 
     """Call one of `VIEWS`. Those that copy when they must, such as `reshape`, do so where PyTorch would."""
     if func.__name__ == "__getitem__" and not all(map(is_basic, args[0] if type(args[0]) is tuple else args)):
         raise Unknown("advanced indexing (`__getitem__`)")
-    if any(isinstance(x, (Traced, torch.dtype)) for x in _leaves((*args, *kwargs.values()))):
+    if any(isinstance(x, (Traced, torch.dtype)) for x in internals.tree_flatten((args, kwargs))[0]):
         raise Unknown(f"`{func.__name__}` by a tensor or a dtype")
     shape, strides, dtype, device = input.meta
 
@@ -52,10 +52,6 @@ def view(func: Callable[..., Any], input: Traced, *args: Any, **kwargs: Any) -> 
 
     found = opaque(_probe, func, shape, strides, args, kwargs)
     return traced(found, None) if isinstance(found, _Probed) else tuple(map(traced, found, range(len(found))))
-
-
-def _leaves(items: Sequence[Any]) -> list[Any]:
-    return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, (tuple, list)) else (item,))]
 
 
 def is_basic(index: Any) -> bool:
