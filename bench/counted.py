@@ -3,18 +3,40 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from stridewise.models.explanation import planned_calls
-from stridewise.models.traffic import eager_bytes
+from stridewise.models.traffic import ByteCounter
 from stridewise.planning.plan import Launch
+from stridewise.runtime.operands import tensors_in
 
 from .cases import CASES, directions, make_inputs
 from .workers import Job, Record
 
 _ACCESS = re.compile(r"\b(?:ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bsuf](\d+)\s")
 _PREFETCH = re.compile(r"\bcp\.async\.c[ag]\.shared\.global\S*\s+\[[^]]*\],\s*\[[^]]*\],\s*(\w+)")
+
+
+def eager_bytes(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int, int]:
+    """Forward and backward, if each operation reads its inputs and writes its outputs once."""
+    with torch.inference_mode(False), torch.enable_grad():
+        args = [_without_data(x) if isinstance(x, Tensor) else x for x in args]
+        with ByteCounter() as forward:
+            outputs = [y for y in tensors_in(function(*args)) if y.requires_grad]
+        seeds = [torch.empty_like(y) for y in outputs]
+        with ByteCounter() as backward:
+            if outputs:
+                torch.autograd.grad(outputs, [x for x in tensors_in(args) if x.requires_grad], seeds, allow_unused=True)
+    return forward.total, backward.total
+
+
+def _without_data(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
 
 
 def compiled_for_h100(launch: Launch) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import stridewise as sw
 
 from .backends import requested_backend, resolve
-from .models.traffic import eager_bytes
+from .models.explanation import all_bytes
 
 SMALL, LARGE = (16, 32), (16384, 4096)
 TOLERANCE = 1e-4
@@ -85,9 +85,7 @@ def timed(way: Way) -> str:
 
 def counted(way: Way) -> str:
     with sw.backend("auto"):
-        plan = sw.explain(way.ours, *way.arguments)
-    eager = plan.eager_bytes or sum(eager_bytes(way.eager, way.arguments))
-    ours = plan.compiled_bytes or plan.forward_bytes + plan.backward_bytes
+        eager, ours = (all_bytes(function, way.arguments, {}) for function in (way.eager, way.ours))
     return (
         f"counted: eager moves {eager >> 20:,} MB, stridewise {ours >> 20:,} MB, "
         f"which saves {(eager >> 20) - (ours >> 20):,} MB (eager's over ours: {eager / ours:.1f})"

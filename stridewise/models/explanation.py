@@ -39,8 +39,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     if not any(call.in_a_graph for call in calls):
         return Explanation(calls)
     with backend("eager"):
-        eager = _all_bytes(function, args, kwargs)
-    return Explanation(calls, eager, _all_bytes(function, args, kwargs))
+        eager = all_bytes(function, args, kwargs)
+    return Explanation(calls, eager, all_bytes(function, args, kwargs))
 
 
 def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[PlannedCall]:
@@ -61,7 +61,7 @@ def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     return planned
 
 
-def _all_bytes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+def all_bytes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     """Of a forward and backward: the kernels' and those of PyTorch's memory-bound operations."""
     dry_run, pytorchs = _dry_run(lambda *args, **kwargs: step_bytes(lambda: function(*args, **kwargs)), args, kwargs)
     stored = ((call.stored if call.originals else call, operands) for call, operands in dry_run.launches)

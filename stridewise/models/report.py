@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..backends import backend
 from ..runtime.operands import unboxed
-from .explanation import explain
-from .traffic import eager_bytes, meta_like
+from .explanation import all_bytes
 
 _MAX_PRICED = 4096  # distinct signatures that a report keeps
 
@@ -57,33 +55,16 @@ def described(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _bytes_saved(func: Any, replacement: Any, arguments: tuple[Any, ...], keywords: tuple[str, ...]) -> int:
-    def calling(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*values: Any) -> Any:
-            # An in-place call needs a target that is not a leaf.
-            values = tuple(_NotLeaf.apply(x) if isinstance(x, Tensor) else x for x in values)
-            positional = len(values) - len(keywords)
-            return function(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
-
-        return call
+    def step(function: Callable[..., Any], *values: Any) -> Any:
+        values = tuple(x.clone() if isinstance(x, Tensor) else x for x in values)  # a leaf could not be written
+        positional = len(values) - len(keywords)
+        return function(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
     values = [
         torch.empty_strided(x[0], x[1], dtype=x[2], device="meta", requires_grad=x[3]) if isinstance(x, tuple) else x
         for x in arguments
     ]
     try:
-        forward, backward = eager_bytes(calling(func), values)
+        return all_bytes(step, (func, *values), {}) - all_bytes(step, (replacement, *values), {})
     except RuntimeError:  # PyTorch has no derivative to compare with
         return 0
-    with backend("auto"):
-        ours = explain(calling(replacement), *values)
-    return forward - ours.forward_bytes + (backward - ours.backward_bytes if backward else 0)
-
-
-class _NotLeaf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return meta_like(x).detach()
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Tensor:
-        return g

@@ -41,24 +41,6 @@ class ByteCounter(internals.TorchDispatchMode):
         return result
 
 
-def eager_bytes(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int, int]:
-    """Forward and backward, if each operation reads its inputs and writes its outputs once."""
-    with torch.inference_mode(False), torch.enable_grad():
-        args = [meta_like(x) if isinstance(x, Tensor) else x for x in args]
-        with ByteCounter() as forward:
-            outputs = [y for y in tensors_in(function(*args)) if y.requires_grad]
-        seeds = [torch.empty_like(y) for y in outputs]
-        with ByteCounter() as backward:
-            if outputs:
-                torch.autograd.grad(outputs, [x for x in tensors_in(args) if x.requires_grad], seeds, allow_unused=True)
-    return forward.total, backward.total
-
-
-def meta_like(tensor: Tensor) -> Tensor:
-    shape, strides = tensor.shape, tensor.stride()
-    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
-
-
 def step_bytes(forward: Callable[[], Any]) -> int:
     """Of the torch operations in a forward and its backward, which starts from the scalar results if there are any."""
     with ByteCounter(ignored=_COMPUTE_BOUND) as counter, torch.autograd.set_multithreading_enabled(False):
