@@ -47,15 +47,14 @@ def builtin(name: str, **fields: Any) -> Callable[[Callable[..., Any]], Builtin]
 
 
 class Recorded(NamedTuple):
-    schedule: Schedule
-    constants: tuple[Any, ...] = ()  # the function's own numbers, which follow the operands
-    rules: tuple[NumberRule, ...] = ()
+    schedule: Schedule  # of the operands alone
+    rules: tuple[NumberRule, ...]
 
-    def inputs(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    def checked(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         """The schedule's inputs. Raises if a number does not fit."""
         if not self.rules:
-            return operands + self.constants
-        inputs = [*operands, *self.constants]
+            return operands
+        inputs = list(operands)
         for index, rule, dtype in self.rules:
             inputs[index] = rule(dtype, inputs[index])
         return tuple(inputs)
@@ -94,7 +93,7 @@ def run(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...] = 
         return _in_torch(builtin, operands, options)
     record = recorded(builtin, operands, options)
     return executor.run(
-        builtin.name, record.schedule, record.inputs(operands), lambda _: _in_torch(builtin, operands, options)
+        builtin.name, record.schedule, record.checked(operands), lambda _: _in_torch(builtin, operands, options)
     )
 
 
@@ -105,9 +104,9 @@ def bound(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...],
     def bind() -> Bound:
         record, count = recorded(builtin, operands, options), len(operands)
         run = executor.bind(
-            record.schedule, record.inputs(operands), backend, lambda x: _in_torch(builtin, x[:count], options)
+            record.schedule, record.checked(operands), backend, lambda x: _in_torch(builtin, x[:count], options)
         )
-        return (lambda x: run(record.inputs(x))) if record.constants or record.rules else run
+        return (lambda x: run(record.checked(x))) if record.rules else run
 
     return _bound.find_or_bind((builtin, options, backend, get_default_dtype(), autocast), signatures, bind)
 
@@ -132,8 +131,15 @@ def recorded(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ..
         slots = tuple([y.slot for y in results])
         del given, results  # or the recording would take these stand-ins for ones that the function has stored away
         schedule = schedule_of(recording, Request(slots, builtin.uses, is_builtin=True))
-        rules = tuple([rule for node in recording.node.path() for rule in node.rules])
-        return recording.keep(_recorded, key, Recorded(schedule, tuple(recording.inputs[len(operands) :]), rules))
+        # The function's own numbers are the same on every call, so they join those of the schedule.
+        count = min(len(operands), schedule.input_count)
+        schedule = schedule._replace(
+            input_count=count,
+            tensors=tuple([index for index in schedule.tensors if index < count]),
+            numbers=(*recording.inputs[count : schedule.input_count], *schedule.numbers),
+        )
+        rules = [rule for node in recording.node.path() for rule in node.rules if rule.input_index < len(operands)]
+        return recording.keep(_recorded, key, Recorded(schedule, tuple(rules)))
     finally:
         recording.end()
 

@@ -68,15 +68,19 @@ def _write(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> 
             if not (request.in_place and current_dry_run() and executor.takes(operands)):
                 return _write_by_copy(request, operands, target)
             out_of_place, schedule = _schedule(request, operands, target)
-            return executor.run(f"{name}_", schedule, (*out_of_place.inputs(operands), target), tuple)[0]
+            return executor.run(f"{name}_", schedule, _inputs(out_of_place, operands, target), tuple)[0]
         check_writable(target, _needs_grad(name, operands, target, request.in_place))
         if not request.in_place:  # first, since resizing changes the signature
             _schedule(request, operands, target)
             signatures = bindable_signature(_distinct(operands, target)) or ()
         found = _bound.find_or_bind(key, signatures, lambda: _bind(request, operands, target))
     out_of_place, bound = found
-    bound((*out_of_place.inputs(operands), target))
+    bound(_inputs(out_of_place, operands, target))
     return target
+
+
+def _inputs(out_of_place: Recorded, operands: tuple[Any, ...], target: Tensor) -> tuple[Any, ...]:
+    return *out_of_place.checked(operands), *out_of_place.schedule.numbers, target
 
 
 def _distinct(operands: tuple[Any, ...], target: Tensor) -> tuple[Any, ...]:
@@ -90,14 +94,14 @@ def _bind(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> t
         target = inputs[-1]
         return [_write(request, tuple(x.clone() if needs_copy(x, target) else x for x in inputs[:count]), target)]
 
-    bound = executor.bind(schedule, (*out_of_place.inputs(operands), target), requested_backend(), without_overlaps)
+    bound = executor.bind(schedule, _inputs(out_of_place, operands, target), requested_backend(), without_overlaps)
     return out_of_place, bound
 
 
 def _schedule(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> tuple[Recorded, Schedule]:
     """The built-in as it is, and a schedule for its inputs followed by the target, which is resized to fit."""
     out_of_place = recorded(request.builtin, operands, request.options)
-    inputs, call = (*out_of_place.inputs(operands), target), out_of_place.only_call
+    inputs, call = _inputs(out_of_place, operands, target), out_of_place.only_call
     (result,) = call.outputs
     check_no_internal_overlap(target)
     if _check_fit(request.builtin.name, result.shape, result.dtype, operands, target, request.in_place):

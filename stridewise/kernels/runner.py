@@ -19,7 +19,7 @@ from ..sizes import replayed
 
 Run = Callable[[tuple[Any, ...]], tuple[Tensor, ...]]  # from operands to outputs
 Picker = Callable[[Any], Any]
-Allocator = tuple[Callable[[Any], Tensor], int]  # a function, and the operand that it is given
+Allocator = tuple[Callable[..., Tensor], int | None]  # a function, and the operand that it is given, if any
 
 
 def picker(indices: Sequence[int]) -> Picker:
@@ -61,7 +61,7 @@ def _bound(call: Call, given: Sequence[Memory | None], given_outputs: tuple[int,
         call, memory, compiler.multiprocessors(device), lambda launch: compiler.starter(launch, device)
     )
     allocators = [_allocator(call.outputs[y], call, given) for y in new_outputs]
-    allocators += [(partial(_empty, (size,), (1,), dtype, device), 0) for size, dtype in plan.scratch]
+    allocators += [(partial(torch.empty, size, dtype=dtype, device=device), None) for size, dtype in plan.scratch]
     indices = [*range(count), *outputs, *range(len(held), len(held) + len(plan.scratch))]  # of the plan's tensors
     launches = [
         (start, picker([indices[port.tensor] for port in launch.space.ports]), picker(launch.scalars))
@@ -72,24 +72,21 @@ def _bound(call: Call, given: Sequence[Memory | None], given_outputs: tuple[int,
 
 def _run(allocators: Sequence[Allocator], launches: Sequence[Any], outputs: Picker, tensors: tuple[Any, ...]) -> Any:
     for allocate, like in allocators:
-        tensors += (allocate(tensors[like] if tensors else None),)
+        tensors += (allocate() if like is None else allocate(tensors[like]),)
     for start, pointers, scalars in launches:
         start(pointers(tensors), scalars(tensors))
     return outputs(tensors)
 
 
 def _allocator(spec: Spec, call: Call, given: Sequence[Memory | None]) -> Allocator:
+    empty = partial(torch.empty_strided, spec.shape, spec.strides, dtype=spec.dtype, device=call.device)
     if 0 in call.shape or not spec.is_covered(call.shape):
-        return partial(_zeros, *spec[:3], call.device), 0
+        return partial(_zeros, empty), None
     for index, (own, memory) in enumerate(zip(call.inputs, given, strict=False)):
         if memory and (own.shape, memory.strides, own.dtype) == spec[:3]:
             return torch.empty_like, index  # the cheaper of the two
-    return partial(_empty, *spec[:3], call.device), 0
+    return empty, None
 
 
-def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, _: Any) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _zeros(*arguments: Any) -> Tensor:
-    return _empty(*arguments).zero_()
+def _zeros(empty: Callable[[], Tensor]) -> Tensor:
+    return empty().zero_()
