@@ -35,10 +35,8 @@ def repair(module: GraphModule, stream: int | None = None) -> None:
         elif node.target is torch.ops.stridewise.div.default:  # which is there only to keep Inductor exact
             node.target, node.args, node.kwargs = torch.div, node.args[:2], {"rounding_mode": node.args[2]}
         elif node.op == "call_function" and name_of(node) == "tag_activation_checkpoint":
-            node.target, node.kwargs = (
-                _checkpoint,
-                {**node.kwargs, "written": _written(getattr(module, node.args[0].target))},
-            )
+            written = _written(getattr(module, node.args[0].target))
+            node.target, node.kwargs = _checkpoint, {**node.kwargs, "written": written}
         elif node.op == "call_function" and name_of(node) == "invoke_subgraph":
             node.target, node.args = _call, (node.args[0], *node.args[2:])
         elif node.op == "call_function" and name_of(node) == "flex_attention":
@@ -91,9 +89,8 @@ def _checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...], **optio
     context = contextvars.copy_context()  # for the backend, on the backward's thread
     # Dynamo passes the tensors that the user's function captured, and `checkpoint` refuses a write to an argument.
     captured = {position: args[position] for position in written}
-    args = tuple(
-        x.new_empty(0) if position in captured else x for position, x in enumerate(args)
-    )  # which has its device
+    # An empty tensor takes the place of each, so that `checkpoint` still sees its device.
+    args = tuple(x.new_empty(0) if position in captured else x for position, x in enumerate(args))
 
     @torch.compiler.disable
     def run(*args: Any) -> Any:

@@ -16,6 +16,7 @@ from ..fusion.independent import KEEPS_STATISTICS, surely_written
 from ..fusion.recording import begin
 from ..fusion.stand_ins import StandIn
 from ..ops.bias import with_bias_gradient
+from ..runtime.checks import ARGUMENT_ERRORS
 from ..runtime.operands import tensors_in, unsupported
 from ..tensors.torch_ops.rewrites import DRAWS
 from ..tensors.torch_ops.spellings import is_torchs_own, spelling_of
@@ -42,7 +43,6 @@ class Verdict(NamedTuple):
 _UNKNOWN = "it is not among the operations that fuse"
 _HAS_EFFECTS = "it may write to a tensor or have other effects"
 DRAWN_BY_PYTORCH = Verdict(Role.READS, "it draws random numbers, which must be PyTorch's")
-_BAD_ARGUMENTS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
 _verdicts: Section[Verdict] = Section(1)
 
 
@@ -175,7 +175,7 @@ def _recorded(body: RegionBody, values: list[Any], count: int, may_draw: bool) -
             return Verdict(Role.ACTS, _HAS_EFFECTS)
         found = Role.WRITES if graph.written else Role.VIEWS if all(x.is_input for x in roots) else Role.COMPUTES
         return Verdict(found, draws=any(step.op.startswith("random") for step in graph.steps))
-    except _BAD_ARGUMENTS as error:  # `fuse` refuses with a `NotImplementedError`, which is one of these
+    except ARGUMENT_ERRORS as error:  # `fuse` refuses with a `NotImplementedError`, which is one of these
         return Verdict(Role.READS, str(error).partition("\n")[0].removeprefix("sw."))
     finally:
         arguments, results = (), []

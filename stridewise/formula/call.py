@@ -77,7 +77,7 @@ class Call:
 
     def prepared(self) -> "Call":
         """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""
-        _ = self.fingerprint, self.detached, self.has_unlike_branches, self.originals and self.stored.fingerprint
+        _ = self.fingerprint, self.detached, self.has_unlike_branches, self.stored.fingerprint
         return self
 
     @cached_property
@@ -86,9 +86,13 @@ class Call:
         specs = [(len(spec.shape), spec.dtype, len(spec.windows)) for spec in self.inputs + self.outputs]
         return hash((self.formula, len(self.shape), self.reduced, self.saved, self.device, *specs))
 
-    @cached_property
+    @property
     def stored(self) -> "Call":
         """The call that writes each of the outputs that share memory once."""
+        return self._with_distinct_outputs if self.originals else self
+
+    @cached_property
+    def _with_distinct_outputs(self) -> "Call":
         distinct = sorted(set(self.originals))
         formula = self.formula._replace(results=tuple(self.formula.results[index] for index in distinct))
         outputs = tuple(self.outputs[index] for index in distinct)

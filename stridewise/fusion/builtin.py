@@ -102,10 +102,9 @@ def bound(builtin: Builtin, operands: tuple[Any, ...], options: tuple[Any, ...],
     backend, autocast = requested_backend(), is_any_autocast_enabled() and autocast_dtypes()
 
     def bind() -> Bound:
-        record, count = recorded(builtin, operands, options), len(operands)
-        run = executor.bind(
-            record.schedule, record.checked(operands), backend, lambda x: _in_torch(builtin, x[:count], options)
-        )
+        record = recorded(builtin, operands, options)
+        inputs = record.checked(operands)
+        run = executor.bind(record.schedule, inputs, backend, lambda x: _in_torch(builtin, x, options))
         return (lambda x: run(record.checked(x))) if record.rules else run
 
     return _bound.find_or_bind((builtin, options, backend, get_default_dtype(), autocast), signatures, bind)

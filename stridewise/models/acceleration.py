@@ -18,6 +18,7 @@ from ..formula.shapes import broadcast_shape, is_dense
 from ..fusion.builtin import Builtin, run
 from ..ops import activations, binary, gates, softmax
 from ..planning import tuning
+from ..runtime.checks import ARGUMENT_ERRORS
 from ..runtime.operands import left_to_torch
 from .report import Report, described
 
@@ -54,7 +55,6 @@ def _replacements() -> dict[Any, Callable[..., Tensor]]:
 
 
 _REPLACEMENTS = _replacements()
-_ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
 _EXECUTING_LAYERS = tuple(f"{layer.__name__}." for layer in (lowering, autograd, kernels, planning, sizes))
 
 
@@ -93,7 +93,7 @@ class _Mode(TorchFunctionMode):
                 if reason is None:
                     arguments = described(values)
                     result = ours(*args, **kwargs)
-            except _ARGUMENT_ERRORS as error:
+            except ARGUMENT_ERRORS as error:
                 if _passed_the_checks(error):
                     raise
                 # Nothing has been written, so PyTorch can accept or refuse the call itself.

@@ -64,7 +64,7 @@ def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
 def all_bytes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     """Of a forward and backward: the kernels' and those of PyTorch's memory-bound operations."""
     dry_run, pytorchs = _dry_run(lambda *args, **kwargs: step_bytes(lambda: function(*args, **kwargs)), args, kwargs)
-    stored = ((call.stored if call.originals else call, operands) for call, operands in dry_run.launches)
+    stored = ((call.stored, operands) for call, operands in dry_run.launches)
     return int(pytorchs) + sum(_plan(call, _memory(call, operands)).bytes for call, operands in stored)
 
 

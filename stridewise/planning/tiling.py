@@ -13,7 +13,7 @@ from .tuning import TABLE
 
 WARP = 32
 PREFETCH_BYTES = 1 << 15  # of a program's shared memory, which leaves room for its sums on any GPU
-_MULTIPROCESSOR_REGISTERS = 1 << 16  # of a multiprocessor
+_MULTIPROCESSOR_REGISTERS = 1 << 16
 # The longest innermost dimensions that take single elements in place of half a vector, and in place of less than half.
 _TINY_RUN_ELEMENTS, _SHORT_RUN_ELEMENTS = 64, 1024
 

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ..formula.shapes import broadcasts_to
 
+# What an operation raises for arguments that it does not take.
+ARGUMENT_ERRORS = (TypeError, ValueError, IndexError, OverflowError, RuntimeError)
+
 
 def check_tensors(name: str, **tensors: Any) -> None:
     for parameter, tensor in tensors.items():

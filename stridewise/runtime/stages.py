@@ -101,4 +101,4 @@ class KernelStage(Stage):
 
     @property
     def calls(self) -> tuple[Call, Call]:
-        return self.call, self.call.stored if self.call.originals else self.call
+        return self.call, self.call.stored

@@ -33,8 +33,10 @@ def replayed(key: Hashable, function: Callable[..., T], *args: Any) -> T:
     if (first := _first_calls.find(key)) is None:
         _first_calls.put(key, (args, result := function(*args)))
         return result
-    if gap is None or first[0] == args:
-        return function(*args) if gap is None else first[1]  # type: ignore[no-any-return]
+    if gap is None:
+        return function(*args)
+    if first[0] == args:
+        return first[1]  # type: ignore[no-any-return]
     try:
         replay = _traced(function, args, first[0])
         (result,) = replay(args)
