@@ -20,6 +20,7 @@ TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (75, 80, 86, 90
     "gfx942": GPUTarget("hip", "gfx942", 64)
 }
 SPELLED = [name for name, primitive in PRIMITIVES.items() if primitive.triton]
+OF_A_NUMBER = ("pow_number", "root")
 FOR_HALVES = {name for variants in HALF_VARIANTS.values() for name in variants.values()}
 
 
@@ -30,12 +31,12 @@ def arguments(name, values, condition, number):
         return [number, values[0]]
     if name in ("where", "gate", "checked_class"):
         return [condition, *values[: count - 1]]
-    return [values[0], number] if name == "pow_number" else values[:count]
+    return [values[0], number] if name in OF_A_NUMBER else values[:count]
 
 
 def takes(name, dtype):
     """Whether formulas apply it to this dtype: they do if torch computes it there."""
-    if dtype != torch.float32 and (name in FOR_HALVES or (name == "pow_number" and not dtype.is_floating_point)):
+    if dtype != torch.float32 and (name in FOR_HALVES or (name in OF_A_NUMBER and not dtype.is_floating_point)):
         return False
     if name.startswith("random") or name.endswith("shift"):
         return dtype == torch.int64

@@ -1,6 +1,8 @@
 """A hook, `retain_grad` or `autograd.grad` at a result sees every path that the plain function's would."""
 
 import functools
+import operator
+import weakref
 
 import pytest
 import torch
@@ -201,3 +203,83 @@ def test_a_view_from_before_a_write_no_longer_passes_its_gradient_through_its_pa
 
     x = randn(4, grad=True)
     assert_close(gradients(sw.fuse(function)), gradients(function))
+
+
+# PyTorch differentiates these from their saved results, so a second derivative passes a result's hooks.
+ENDINGS = {name: operator.methodcaller(name) for name in ("exp", "exp2", "expm1", "sqrt", "rsqrt", "reciprocal", "tan")}
+ENDINGS |= {
+    **{name: operator.methodcaller(name) for name in ("tanh", "sigmoid", "exp_", "sigmoid_", "std", "norm")},
+    **{name: operator.methodcaller(name, 1) for name in ("softmax", "log_softmax", "logsumexp", "std")},
+    **{f"norm {p}": operator.methodcaller("norm", p, 1) for p in (1, 2, 3, 0.5, -1, torch.inf)},
+    **{f"{name} in place": functools.partial(getattr(functional, name), inplace=True) for name in ("elu", "celu")},
+    "elu": lambda h: functional.elu(h - 1),
+    "selu in place": lambda h: functional.selu(h - 1, inplace=True),
+    "softmin": lambda h: functional.softmin(h, 0),
+    "std_mean": lambda h: torch.std_mean(h, 0),
+    "hypot": lambda h: h.hypot(h.sin()),
+    "copysign": lambda h: h.square().copysign(h - 1),
+    "a power": lambda h: (h ** h.cos(), 2**h, h**0.5, h**-1, 1 / h),
+    "beside an equal value": lambda h: (h.exp(), h.exp().sin(), h.exp().clone()),
+    "read again": lambda h: (y := h.exp(), y * h),
+    "two softmaxes": lambda h: (h.softmax(1), (-h).log_softmax(1)),
+    "a view": lambda h: (y := h.tanh(), y.T),
+    "a part": lambda h: (h[1:].exp_(), h)[1],
+    "a cat": lambda h: torch.cat((h, h.sin())).exp(),
+}
+
+
+def hooked_derivatives(function, x, order=3):
+    results = function(x)
+    results = results if isinstance(results, tuple) else (results,)
+    for nth, y in enumerate(results):
+        y.register_hook(functools.partial(torch.mul, other=nth + 2))
+    total, derivatives = sum(y.sin().sum() for y in results), []
+    for _ in range(order):
+        derivatives += torch.autograd.grad(total, x, create_graph=True)
+        total = derivatives[-1].sin().sum()
+    return derivatives
+
+
+@pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+def test_higher_derivatives_pass_the_hooks_that_pytorchs_do(ending):
+    def function(x):
+        return ending(x.sin() * 0.4 + 0.9)
+
+    (x,) = doubles((3, 4))
+    assert_close(hooked_derivatives(sw.fuse(function), x, 2), hooked_derivatives(function, x, 2))
+    with sw.backend("eager"):
+        assert_close(hooked_derivatives(sw.fuse(function), x), hooked_derivatives(function, x))
+
+
+def test_they_pass_the_hooks_of_a_written_argument_and_of_a_built_in():
+    (x,) = doubles((3, 4))
+    for ours, plain in [
+        (lambda x: sw.fuse(torch.exp_)(x * 1), lambda x: torch.exp_(x * 1)),
+        (lambda x: sw.pow(2.0, x), lambda x: 2.0**x),
+        (lambda x: sw.pow_(x.sigmoid() * 1, x), lambda x: (x.sigmoid() * 1).pow_(x)),
+    ]:
+        assert_close(hooked_derivatives(ours, x, 2), hooked_derivatives(plain, x, 2))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_they_pass_hooks_under_torch_func(batched):
+    def second(function):
+        def total(x):
+            y = (torch.vmap(function) if batched else function)(x)
+            y.register_hook(lambda g: g * 3)
+            return y.sum()
+
+        return torch.func.grad(lambda x: torch.func.grad(total)(x).sum())(x)
+
+    (x,) = doubles((3, 4))
+    assert_close(second(sw.fuse(lambda x: (x * 2).exp())), second(lambda x: (x * 2).exp()))
+
+
+def test_such_a_result_is_not_kept_and_may_be_written():
+    (x,) = doubles((5,))
+    y = sw.fuse(lambda x: (x * 2).exp())(x)
+    memory, total = weakref.ref(y.untyped_storage()), y.mul_(3).sum()
+    del y
+    assert memory() is None
+    (slope,) = torch.autograd.grad(total, x, create_graph=True)
+    assert_close(torch.autograd.grad(slope.sum(), x)[0], 12 * (x * 2).exp())

@@ -68,10 +68,15 @@ def tangents(call: Call, seeded: Flags) -> Derivative:
 
 
 @once_for_each_call
-def gradients(call: Call, wanted: Flags, seeded: Flags) -> Derivative:
-    """The gradients of the wanted inputs, given those of the seeded outputs."""
-    derivation = _Derivation(call, call.outputs)
-    found = pull_back(call.formula, derivation.values, derivation.seeds(seeded), call.varying)
+def gradients(call: Call, wanted: Flags, seeded: Flags, *with_handles: int) -> Derivative:
+    """The gradients of the wanted inputs, given those of the seeded outputs. Handles (apart.py) follow the seeds."""
+    derivation = _Derivation(call, [*call.outputs, *(call.outputs[output] for output in with_handles)])
+    handles = {key: y for key, y in derivation.saved.items() if key[0] in call.reread} | {
+        (output, nth): derivation.graph.input(index, call.outputs[output].dtype, nth)
+        for index, output in enumerate(with_handles, derivation.first_seed + len(seeded))
+        for nth in call.outputs[output].window_numbers
+    }
+    found = pull_back(call.formula, derivation.values, derivation.seeds(seeded), call.varying, handles)
     results: list[int | None] = [None] * len(call.inputs)
     outputs: list[tuple[Spec, list[Value]]] = []
     written: dict[Any, int] = {}  # equal gradients are written once
@@ -98,8 +103,8 @@ class _Derivation:
     def __init__(self, call: Call, seeds: Sequence[Spec]) -> None:
         self.call, self.graph, self.pool = call, Graph(), [*call.inputs, *call.outputs, *seeds]
         self.first_seed = len(call.inputs) + len(call.outputs)
-        saved = self._read(len(call.inputs), tuple(index in call.saved for index in range(len(call.outputs))))
-        self.values = restate(self.graph, call.formula, saved)
+        self.saved = self._read(len(call.inputs), tuple(index in call.saved for index in range(len(call.outputs))))
+        self.values = restate(self.graph, call.formula, self.saved)
 
     def seeds(self, present: Flags) -> dict[Key, Value]:
         return self._read(self.first_seed, present)

@@ -18,10 +18,11 @@ from ..formula.call import Call, Operand
 from ..formula.eager import evaluate
 from ..kernels.runner import Picker, Run, picker
 from ..torch_internals import any_requires_grad, is_intercepted
+from .apart import set_apart
 from .batching import batched
 from .binding import Backend, Runner, runner_for
 from .derivatives import Derivative, Flags, gradients, saving, tangents
-from .kept import set_apart, unpack_and_keep
+from .kept import unpack_and_keep
 from .parts import Part, parts_of
 from .signatures import Bindings, signature
 
@@ -50,7 +51,7 @@ def apply(call: Call, operands: Sequence[Operand], backend: Backend) -> Sequence
         return run_differentiably(runner_for(call, operands, backend), operands)
     if lacks_data:
         return evaluate(call, operands, traced=True)
-    return _Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend))  # type: ignore[no-any-return]
+    return set_apart(_Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend)), (), call.reread)
 
 
 def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
@@ -61,7 +62,7 @@ def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequenc
         if call.detached:
             operands = _detaching(call.detached, operands)
         outputs: Sequence[Tensor] = _apply_plain(*operands, runner)
-        return set_apart(outputs, call.apart) if call.apart else outputs
+        return set_apart(outputs, call.apart, call.reread) if call.apart or call.reread else outputs
     return runner.run(operands)
 
 
@@ -79,7 +80,7 @@ def _apply_in_parts(runner: Runner, operands: tuple[Operand, ...], parts: Sequen
         aliases = _apply_plain(*_detaching(part.detached, operands), aliasing)
         for output in part.outputs:
             outputs[output] = aliases[output]
-    return set_apart(outputs, [output for part in parts for output in part.call.apart])
+    return set_apart(outputs, [output for part in parts for output in part.call.apart], runner.call.reread)
 
 
 def _detaching(indices: Container[int], operands: Sequence[Operand]) -> tuple[Operand, ...]:
@@ -126,16 +127,21 @@ def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
     if bound := is_plain and (_find_first_derivative(recipe, given) or _bind_first_derivative(recipe, given)):
         operands, run, results = bound
         return results((*given, *run(operands(given)), None))  # type: ignore[no-any-return]
-    derivative, indices = _derivative(recipe, given)
-    return *_evaluate(derivative, {index: given[nth] for index, nth in indices.items()}, recipe.backend), None
+    handles = dict(sorted(vars(ctx).pop("handles", {}).items()))  # see apart.py
+    derivative, indices = _derivative(recipe, given, tuple(handles))
+    pool = {index: given[nth] for index, nth in indices.items()}
+    pool.update(enumerate(handles.values(), max(pool) + 1))
+    return *_evaluate(derivative, pool, recipe.backend), None
 
 
-def _derivative(recipe: _Recipe, given: Sequence[Any]) -> tuple[Derivative, dict[int, int]]:
+def _derivative(
+    recipe: _Recipe, given: Sequence[Any], with_handles: tuple[int, ...] = ()
+) -> tuple[Derivative, dict[int, int]]:
     """`given` has the saved numbers, the saved tensors and the seeds. Also returns where each item of the pool is."""
     call = recipe.call
     first_seed, count = len(call.inputs) + len(call.outputs), len(call.outputs)
     indices = (*recipe.numbers, *recipe.tensors, *range(first_seed, first_seed + count))
-    derivative = gradients(call, recipe.wanted, tuple([seed is not None for seed in given[-count:]]))
+    derivative = gradients(call, recipe.wanted, tuple([seed is not None for seed in given[-count:]]), *with_handles)
     return derivative, {index: nth for nth, index in enumerate(indices)}
 
 

@@ -1,43 +1,19 @@
 """A backward from some of a node's results keeps what the others need, since autograd frees all that the node saved.
 
 It may be from none of them: a later node that two results share also runs the nodes that only one of them reads.
-
-A result that the caller sees gets a small node of its own. A backward from the others then calls none of its hooks, and
-what is kept for it goes when the caller drops it.
 """
 
-import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 from .. import torch_internals as internals
 from ..formula.call import Call
 from .derivatives import Flags, gradients
 
 Kept = dict[int, tuple[Tensor, int]]  # by index in the pool of a call's inputs and outputs, each with its version
-
-
-class _Apart(Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor) -> Tensor:
-        vars(result.grad_fn).setdefault("apart", {})[result.output_nr] = weakref.ref(ctx)
-        ctx.set_materialize_grads(False)
-        return result.detach()  # which shares the version counter
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> Tensor | None:
-        return seeds[0]
-
-
-_apply_apart = internals.direct_apply(_Apart)
-
-
-def set_apart(outputs: Sequence[Tensor], apart: Collection[int]) -> tuple[Tensor, ...]:
-    return tuple([_apply_apart(y) if nth in apart and y.requires_grad else y for nth, y in enumerate(outputs)])
 
 
 def unpack_and_keep(

@@ -40,7 +40,7 @@ def mish(dtype: torch.dtype, x: Value) -> Value:
 
 def elu(dtype: torch.dtype, x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
     curved = (x <= 0) | x.is_nan() if conventions.installed().nan_fails_ranges else x <= 0
-    return curved.where(curved.where(x * input_scale, 0).apply("expm1") * (alpha * scale), x * scale)
+    return curved.where(curved.where(x * input_scale, 0).apply("scaled_expm1", alpha * scale), x * scale)
 
 
 def celu(dtype: torch.dtype, x: Value, alpha: Value) -> Value:

@@ -74,6 +74,7 @@ class Call:
     originals: tuple[int, ...] = ()
     branches: tuple[int, ...] = ()  # the outputs that may each get a backward of their own; none in a derivative
     apart: frozenset[int] = frozenset()  # those of them that the caller may hook or drop, if there are several
+    reread: frozenset[int] = frozenset()  # those of them that PyTorch's backward would read; see autograd/apart.py
 
     def prepared(self) -> "Call":
         """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""

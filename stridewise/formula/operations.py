@@ -66,7 +66,7 @@ OPERATIONS = {
     ),
     # PyTorch's `1 / x` goes through `reciprocal`, so autocast widens it, though not `torch.div(1, x)`.
     "reflected_div": Operation(to_float=True, autocasts=True, define=lambda dtype, b, a: primitive("div", dtype, a, b)),
-    "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: 1 / x),
+    "reciprocal": Operation(to_float=True, autocasts=True, define=lambda dtype, x: x.graph.apply("reciprocal", 1, x)),
     "silu": Operation(takes_integers=False, define=lambda dtype, x: x * primitive("sigmoid", dtype, x)),
     "gelu": Operation(takes_integers=False, define=lambda dtype, x: x * primitive("normal_cdf", dtype, x)),
     "tanh_gelu": Operation(takes_integers=False, define=activations.tanh_gelu),

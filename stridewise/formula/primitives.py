@@ -2,7 +2,8 @@
 
 A derivative rule takes the seed `g`, the result `y` and the arguments, and returns `g` times each
 partial derivative, or None where nothing flows. Forward mode shares them, unless there is a `tangent`.
-Conventions at ties, zeros and NaN are the installed PyTorch's.
+Conventions at ties, zeros and NaN are the installed PyTorch's. So is whether a rule reads `y`, which
+decides the hooks that a second derivative passes.
 """
 
 import functools
@@ -123,6 +124,11 @@ def _shared_among_ties(g: Value, y: Value, *pieces: Value) -> Partials:
     return tuple(share * hit for hit in hits)
 
 
+def _shifted_log(g: Value, y: Value, x: Value, peak: Value) -> Partials:
+    # As in PyTorch, the slope is a function of the result. But `exp(y - peak)` would lose digits.
+    return g / x.apply("attach", x.apply("detach") * (y - y.apply("detach")).apply("exp")), None
+
+
 def _peak(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
     return x.detach().amax(dims, keepdim).nan_to_num(torch.nan)
 
@@ -158,6 +164,7 @@ PRIMITIVES = {
     "mul": Primitive(torch.mul, "{0} * {1}", lambda g, y, a, b: (g * b, g * a)),
     "div": Primitive(torch.div, "divide({0}, {1})", _division("div")),
     "rough_div": Primitive(torch.div, "{0} / {1}", _division("rough_div")),
+    "reciprocal": Primitive(torch.div, "divide({0}, {1})", lambda g, y, one, x: (None, -g * (y * y))),
     "trunc_divide": Primitive(functools.partial(torch.div, rounding_mode="trunc"), "trunc_divide({0}, {1})", _zeros),
     "floor_divide": Primitive(functools.partial(torch.div, rounding_mode="floor"), "floor_divide({0}, {1})", _zeros),
     "fmod": Primitive(torch.fmod, "fmod({0}, {1})", lambda g, y, a, b: (g, -g * a.apply("trunc_divide", b))),
@@ -166,6 +173,9 @@ PRIMITIVES = {
     ),
     "pow": Primitive(torch.pow, "power({0}, {1})", _power("pow")),
     "pow_number": Primitive(torch.pow, "power_of_number({0}, {1})", _power("pow_number")),
+    "root": Primitive(
+        torch.pow, "power_of_number({0}, {1})", lambda g, y, x, e: (g * e * y.apply("pow_number", 1 - 1 / e), None)
+    ),
     "atan2": Primitive(torch.atan2, "libdevice.atan2({0}, {1})", _atan2),
     "heaviside": Primitive(
         lambda a, b: torch.where(a == 0, b.detach(), (a > 0).to(a.dtype)),
@@ -207,6 +217,10 @@ PRIMITIVES = {
     "rsqrt": Primitive(torch.rsqrt, "libdevice.rsqrt({0})", lambda g, y, x: (-0.5 * g * (y * y * y),)),
     "exp": Primitive(torch.exp, "libdevice.exp({0})", lambda g, y, x: (g * y,)),
     "expm1": Primitive(torch.expm1, "libdevice.expm1({0})", lambda g, y, x: (g * (y + 1),)),
+    "scaled_expm1": Primitive(
+        lambda x, scale: x.expm1() * scale, "libdevice.expm1({0}) * {1}", lambda g, y, x, scale: (g * (y + scale), None)
+    ),
+    "shifted_log": Primitive(lambda x, peak: peak + x.log(), "{1} + libdevice.log({0})", _shifted_log),
     "log": Primitive(torch.log, "libdevice.log({0})", lambda g, y, x: (g / x,)),
     "log1p": Primitive(torch.log1p, "libdevice.log1p({0})", lambda g, y, x: (g / (x + 1),)),
     "sin": Primitive(torch.sin, "libdevice.sin({0})", lambda g, y, x: (g * x.apply("cos"),)),

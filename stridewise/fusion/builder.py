@@ -11,8 +11,8 @@ from .. import torch_internals as internals
 from ..formula.numbers import is_large
 from ..lowering.rounding import JUMPING_FUNCTIONS
 from ..tensors.errors import BadArguments, Unknown
-from ..tensors.graph import Meta, RuntimeScalar, TensorGraph, Traced
-from ..tensors.torch_ops.spellings import KNOWN, name_of
+from ..tensors.graph import Meta, RuntimeScalar, TensorGraph, Traced, same_elements
+from ..tensors.torch_ops.spellings import KNOWN, name_of, rereads_its_result
 from ..tensors.torch_ops.views import detach
 from .tree import LARGE, ROOT, Node, Pattern, TorchCall, given_slots, slots_of
 
@@ -40,6 +40,7 @@ class Builder:
         self.grad = grad  # the caller's mode
         self.values: list[Any] = []  # by slot
         self.real_steps: dict[int, int] = {}  # of the visible tensors, by slot
+        self.reread: set[Traced] = set()  # the tensors whose values came from an operation whose backward reads them
         self._cloned: set[int] = set()
         self._visible = visible
         self._added: list[_Added] = []
@@ -120,6 +121,9 @@ class Builder:
         node = Node(parent, call, metas, len(self.values), count, parent.dependent, reads, result, tuple(graph.rules))
         node.container, node.line = type(returned), line
         writes = graph.written[earlier_writes:]
+        self.reread -= {x for x in self.reread if x.root in writes and same_elements(x.views, args[0].views)}
+        if graph.grad and rereads_its_result(name, args, bool(writes)):
+            self.reread.add(returned[0] if isinstance(returned, tuple) else returned)
         changed = functools.reduce(operator.or_, (self._aliases.get(root, 0) for root in writes), node.new_slots)
         behind = self.operations_behind(reads) | spelling.passes_numbers << len(self._added)
         computed = [x for x in self.values[parent.slot_count :] if isinstance(x, Traced) and not x.is_input]

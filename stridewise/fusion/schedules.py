@@ -18,7 +18,7 @@ from ..formula.shapes import Shape
 from ..lowering.lower import Uses, lower
 from ..runtime.schedule import Schedule
 from ..sizes import recall, replayed
-from ..tensors.graph import Meta
+from ..tensors.graph import Meta, same_elements
 from ..tensors.torch_ops.spellings import KNOWN
 from .builder import Builder
 from .state import RecordingState
@@ -123,7 +123,15 @@ def _lowered(builder: Builder, inputs: Sequence[Any], request: Request) -> Sched
         builder = with_visible(builder, inputs, wanted, uses.constant)
         apart = frozenset(range(len(wanted) + len(builder.graph.writes)))
         uses = uses._replace(apart=apart, exposed=builder.protected())
-    schedule = lower(builder.graph, [builder.values[slot] for slot in wanted], saves_activations=is_builtin, uses=uses)
+    results = [builder.values[slot] for slot in wanted]
+    seen = {x.root for nth, x in enumerate(results) if nth not in uses.private}
+    reread = [x for x in builder.reread if x.root in seen or x.root.is_input]
+    whole = {x.root for x in reread if same_elements(x.views, ()) and not x.root.is_input}
+    uses = uses._replace(reread=frozenset(nth for nth, x in enumerate(results) if x.root in whole) - uses.private)
+    schedule = lower(builder.graph, results, saves_activations=is_builtin, uses=uses)
+    # A write that autograd records puts a node of PyTorch's between the kernel and the hooks.
+    if any(x.root not in whole and builder.graph.history(x.value.index) - uses.constant for x in reread):
+        schedule = schedule._replace(needs_pytorch=True)
     modes = {node.call.grad for node in builder.node.path() if node.call}
     enables_grad = True in modes and not builder.grad
     return schedule._replace(

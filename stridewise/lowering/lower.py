@@ -39,6 +39,7 @@ class Uses(NamedTuple):
     overwritable: frozenset[int] = frozenset()  # so they must not be saved
     saved: frozenset[int] = frozenset()  # as in PyTorch, so that a second derivative passes their hooks
     apart: frozenset[int] = frozenset()  # the caller may hook them, or drop them while it keeps others
+    reread: frozenset[int] = frozenset()  # PyTorch's backward reads them, and so passes their hooks
     constant: frozenset[int] = frozenset()  # inputs that need no gradient
     exposed: frozenset[int] = frozenset()  # inputs that others may overwrite, so that only copies may be saved
     are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
@@ -107,6 +108,9 @@ class _Lowering:
         if len(call.branches) > 1:
             apart = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.apart)
             call = dataclasses.replace(call, apart=apart)
+        reread = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.reread)
+        if reread := reread - (set(call.saved) - call.apart):  # for those, the backward reads the caller's own tensor
+            call = dataclasses.replace(call, reread=reread)
         stored = list(outputs)
         for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
             if unread:

@@ -8,9 +8,11 @@ from ..formula.graph import Step
 from ..formula.primitives import PRIMITIVES
 
 _INSTRUCTIONS = {
-    **dict.fromkeys(("pow", "pow_number", "sin", "cos", "tan"), 120),
+    **dict.fromkeys(("pow", "pow_number", "root", "sin", "cos", "tan"), 120),
     **dict.fromkeys(("fmod", "remainder", "floor_divide", "logaddexp", "binary_cross_entropy", "atan2"), 70),
-    **dict.fromkeys(("div", "half_div", "trunc_divide", "sqrt", "random16", "random32", "half_normal_cdf"), 12),
+    **dict.fromkeys(
+        ("div", "half_div", "reciprocal", "trunc_divide", "sqrt", "random16", "random32", "half_normal_cdf"), 12
+    ),
     **dict.fromkeys(("sigmoid", "normal_cdf"), 30),
 }
 _LIBDEVICE_SIZE, _FP64_FACTOR = 20, 3

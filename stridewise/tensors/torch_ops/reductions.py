@@ -114,17 +114,18 @@ def spread(
     return (result, rows.reduced(centre, dtype, keepdim)) if name.endswith("_mean") else result
 
 
-def _flat_at_zero(x: Value, exponent: Value | None = None, at_zero: float = 0) -> Value:
+def _flat_at_zero(x: Value, op: str = "sqrt", *exponent: Value, at_zero: float = 0) -> Value:
     """A power, by default the square root, whose infinite slope at 0 is taken as 0."""
     safe = (is_zero := x.equals(0)).where(1, x)
-    return is_zero.where(at_zero, safe.apply("pow_number", exponent) if exponent else safe.apply("sqrt"))
+    return is_zero.where(at_zero, safe.apply(op, *exponent))
 
 
 def _norm(rows: Rows, x: Value, order: Any) -> Value:
     require(isinstance(order, (int, float)))
 
-    def power(base: Value, exponent: float) -> Value:
-        return _flat_at_zero(base, rows.graph.number(float(exponent), x.dtype), 0 if exponent > 0 else math.inf)
+    def power(op: str, base: Value, exponent: float) -> Value:
+        at_zero = 0 if exponent > 0 else math.inf
+        return _flat_at_zero(base, op, rows.graph.number(float(exponent), x.dtype), at_zero=at_zero)
 
     if order == 2:
         return _flat_at_zero(rows.reduce("sum", x * x))
@@ -132,7 +133,7 @@ def _norm(rows: Rows, x: Value, order: Any) -> Value:
         return rows.reduce("sum", x.apply("ne", 0).to(x.dtype).apply("attach", x.apply("sign")))  # of slope 0
     if order in (1, math.inf, -math.inf):
         return rows.reduce("sum" if order == 1 else "amax" if order > 0 else "amin", x.apply("abs"))
-    return power(rows.reduce("sum", power(x.apply("abs"), order)), 1 / order)
+    return power("root", rows.reduce("sum", power("pow_number", x.apply("abs"), order)), 1 / order)
 
 
 def vector_norm(x: Traced, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
@@ -167,7 +168,7 @@ def logsumexp(input: Traced, dim: Any, keepdim: bool = False) -> Traced:
     require(dim not in ((), []))
     rows, (x, dtype) = rows_along(input, dim), _in_dtype(input, floating(input.meta.dtype))
     peak, _, weight = reductions.exponentials(x, exp_for(dtype), rows.reduce)
-    return rows.reduced(peak + weight.apply("log"), dtype, keepdim)
+    return rows.reduced(weight.apply("shifted_log", peak), dtype, keepdim)
 
 
 def softmax(name: str, input: Traced, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Traced:

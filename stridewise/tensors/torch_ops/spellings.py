@@ -333,6 +333,18 @@ _ALIASES = {
 _OF_VALUES |= {alias: _OF_VALUES[name] for name, aliases in _ALIASES.items() for alias in aliases.split()}
 
 
+_REREADING = {"exp", "exp2", "expm1", "sqrt", "rsqrt", "reciprocal", "tan", "tanh", "sigmoid", "expit", "hypot"}
+_REREADING |= {"copysign", "softmax", "log_softmax", "softmin", "logsumexp", "std", "std_mean", "norm", "vector_norm"}
+
+
+def rereads_its_result(name: str, args: Sequence[Any], is_in_place: bool) -> bool:
+    """Whether PyTorch's backward of this call computes with the saved result, in a way that has a gradient."""
+    base = name.strip("_").removeprefix("special_").removeprefix("linalg_")
+    if base in ("pow", "ipow", "rpow"):  # for the exponent's gradient
+        return base == "rpow" or not args[1:] or isinstance(args[1], Traced)
+    return base in _REREADING or (is_in_place and base in ("elu", "selu", "celu"))
+
+
 def _to_like(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     other = args[0] if args else kwargs.pop("other", kwargs.pop("tensor", None))
     if isinstance(other, Tensor):
