@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stridewise.models.explanation import planned_calls
-from stridewise.models.traffic import ByteCounter
 from stridewise.planning.plan import Launch
 from stridewise.runtime.operands import tensors_in
+from stridewise.runtime.traffic import Meter
 
 from .cases import CASES, directions, make_inputs
 from .workers import Job, Record
@@ -26,10 +26,10 @@ def eager_bytes(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int,
     """Forward and backward, if each operation reads its inputs and writes its outputs once."""
     with torch.inference_mode(False), torch.enable_grad():
         args = [_without_data(x) if isinstance(x, Tensor) else x for x in args]
-        with ByteCounter() as forward:
+        with Meter() as forward:
             outputs = [y for y in tensors_in(function(*args)) if y.requires_grad]
         seeds = [torch.empty_like(y) for y in outputs]
-        with ByteCounter() as backward:
+        with Meter() as backward:
             if outputs:
                 torch.autograd.grad(outputs, [x for x in tensors_in(args) if x.requires_grad], seeds, allow_unused=True)
     return forward.total, backward.total

@@ -8,6 +8,7 @@ from .backends import backend
 from .dynamo.registration import register as _register
 from .fusion.fuse import fuse
 from .models.acceleration import accelerate
+from .models.compilation import compile
 from .models.explanation import explain
 from .ops.activations import sigmoid, sigmoid_, tanh, tanh_
 from .ops.binary import (
@@ -60,6 +61,7 @@ __all__ = [
     "atan2",
     "atan2_",
     "backend",
+    "compile",
     "cross_entropy",
     "div",
     "div_",

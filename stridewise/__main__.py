@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import stridewise as sw
 
 from .backends import requested_backend, resolve
-from .models.explanation import all_bytes
+from .models.explanation import step_cost
 
 SMALL, LARGE = (16, 32), (16384, 4096)
 TOLERANCE = 1e-4
@@ -85,7 +85,7 @@ def timed(way: Way) -> str:
 
 def counted(way: Way) -> str:
     with sw.backend("auto"):
-        eager, ours = (all_bytes(function, way.arguments, {}) for function in (way.eager, way.ours))
+        eager, ours = (step_cost(function, way.arguments, {}).bytes for function in (way.eager, way.ours))
     return (
         f"counted: eager moves {eager >> 20:,} MB, stridewise {ours >> 20:,} MB, "
         f"which saves {(eager >> 20) - (ours >> 20):,} MB (eager's over ours: {eager / ours:.1f})"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import EntryPoint
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -224,6 +224,16 @@ def is_in_a_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def running_node_number() -> int | None:
+    """Autograd numbers its nodes as it makes them. This is that of the one whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()  # type: ignore[attr-defined]
+
+
+def last_node_number() -> int:
+    return torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined, no-any-return]
+
+
 def is_protected_view(tensor: Tensor) -> bool:
     """Whether autograd refuses to record a write to this view, such as one of `chunk`'s."""
     autograd: Any = torch._C._autograd
@@ -254,6 +264,7 @@ def has_inner_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+REPLICATING_METHOD = "_replicate_for_data_parallel"  # of a module
 DYNAMO_REGISTRY = "torch._dynamo.backends.registry"
 
 
@@ -319,6 +330,32 @@ def backend_failure() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import BackendCompilerFailed  # importing Dynamo takes seconds
 
     return (BackendCompilerFailed,)
+
+
+def tracing_failure() -> type[Exception]:
+    """What `torch.compile(fullgraph=True)` raises at a graph break, or if its backend raises."""
+    from torch._dynamo.exc import TorchDynamoException  # importing Dynamo takes seconds
+
+    return TorchDynamoException
+
+
+def graph_break_after(graph: torch.fx.GraphModule) -> str | None:
+    """The cause and the line of the break at which Dynamo ended this graph, if it did."""
+    reason: Any = getattr(graph, "compile_subgraph_reason", None)
+    return describe_break(reason.reason, reason.user_stack) if reason and reason.graph_break else None
+
+
+def describe_break(message: str, stack: Sequence[Any]) -> str:
+    return message.strip().partition("\n")[0] + "".join(f" at {x.filename}:{x.lineno}" for x in stack[-1:])
+
+
+def describe_failure(error: Exception) -> str:
+    return describe_break(str(error), getattr(error, "real_stack", None) or [])
+
+
+def traced_code() -> list[CodeType]:
+    """Of the functions that Dynamo has entered so far, in the frame that it is compiling."""
+    return torch._guards.TracingContext.get_traced_code() or []
 
 
 def while_tracing() -> Callable[[Callable[[Any], None]], None]:

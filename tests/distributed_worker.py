@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -15,16 +15,13 @@ import stridewise as sw
 from bench.cases import lstm, modulate, rotary
 from stridewise.kernels import compiler
 
+from .architectures import build
+
 
 def check_data_parallel(mesh):
     model = torch.nn.Sequential(sw.nn.Linear(4, 6, activation="tanh"), sw.nn.GRUCell(6, 4))
     model.insert(1, sw.fuse(torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.PReLU(6))))
-    sharded = copy.deepcopy(model)
-    fully_shard(sharded[1], mesh=mesh)
-    ddp, fsdp = (
-        torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)),
-        fully_shard(sharded, mesh=mesh),
-    )
+    ddp, fsdp = replicated(copy.deepcopy(model)), sharded(copy.deepcopy(model), lambda model: model[1:2], mesh)
     batch = torch.randn(2, 3, 4)
     with sw.backend("eager"):
         model(batch.flatten(0, 1)).square().mean().backward()
@@ -49,17 +46,57 @@ def check_compiled(mesh, launches):
     model = nn.Sequential(*(Block() for _ in range(3)))
     batch, seed = torch.randn(2, 2, 3, 600)
     wanted = torch.autograd.grad((model(batch) * seed).sum() / 2, list(model.parameters()))
-    sharded = copy.deepcopy(model)
-    for part in (*sharded, sharded):
-        fully_shard(part, mesh=mesh)
-    # Small buckets make Dynamo cut the graph between them.
-    replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
-    for wrapped in (replicated, sharded):
+    rank = distributed.get_rank()
+    for wrapped in (
+        torch.compile(replicated(copy.deepcopy(model)), backend="stridewise"),
+        torch.compile(sharded(copy.deepcopy(model), model_layers=list, mesh=mesh), backend="stridewise"),
+    ):
         launches.clear()
-        rank = distributed.get_rank()
-        (torch.compile(wrapped, backend="stridewise")(batch[rank]) * seed[rank]).sum().backward()
+        (wrapped(batch[rank]) * seed[rank]).sum().backward()
         assert launches
-        assert_close([p.grad.full_tensor() if wrapped is sharded else p.grad for p in wrapped.parameters()], wanted)
+        assert_close([whole(p.grad) for p in wrapped.parameters()], wanted)
+
+
+def replicated(model):
+    """Small buckets make Dynamo cut the graph between them."""
+    return torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+
+
+def sharded(model, model_layers, mesh):
+    for part in (*model_layers(model), model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def check_training(mesh, launches):
+    """A checkpointed Llama under `sw.compile`, before or after it is spread over the ranks."""
+    model, inputs = build("llama", use_cache=False)
+    model.train().gradient_checkpointing_enable()
+    batches = [[inputs(8) for _ in range(2)][distributed.get_rank()] for _ in range(3)]
+    shard = functools.partial(sharded, model_layers=lambda model: model.model.layers, mesh=mesh)
+
+    def losses(*wraps):
+        twin, found = copy.deepcopy(model), []
+        for wrap in wraps:
+            twin = wrap(twin)
+        optimizer = torch.optim.SGD(twin.parameters(), 0.3)
+        for batch in batches:
+            found.append(twin(**batch).loss)
+            found[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    wanted, counts = losses(replicated), set()
+    for wraps in ((sw.compile, replicated), (sw.compile, shard), (shard, sw.compile)):
+        launches.clear()
+        assert_close(losses(*wraps), wanted)
+        counts.add(len(launches))
+    assert len(counts) == 1 and counts != {0}, counts
 
 
 def check_dtensors(mesh, bound):
@@ -122,6 +159,7 @@ def main(rank, path):
         assert started
         check_dtensors(mesh, started)
         check_compiled(mesh, started)
+        check_training(mesh, started)
     distributed.barrier()
     distributed.destroy_process_group()
     print("rank passed")

@@ -12,6 +12,7 @@ import stridewise as sw
 from stridewise.kernels.compiler import compile_launch
 from stridewise.kernels.fitting import fitted_plan
 from stridewise.models import explanation
+from stridewise.runtime import traffic
 
 from .compile_offline import TARGETS
 
@@ -39,7 +40,7 @@ def main(target, limit):
             sizes["refused"].append(shared)
             raise OutOfResources(shared, limit, "shared memory")
 
-    with mock.patch.object(explanation, "plan", lambda *given: fitted_plan(*given, load)[0]):
+    with mock.patch.object(traffic, "plan", lambda *given: fitted_plan(*given, load)[0]):
         for function, inputs in CALLS:
             for call in explanation.planned_calls(function, inputs, {}):
                 launches = call.forward.launches + call.backward.launches

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import stridewise as sw
 from stridewise import cache
-from stridewise.models.traffic import stored_bytes
+from stridewise.runtime.traffic import stored_bytes
 
 from .helpers import DEVICE, assert_equal, assert_rounded, doubles, positive, randn, saved_by
 

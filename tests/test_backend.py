@@ -388,7 +388,7 @@ def test_auto_leaves_a_lone_operation_only_if_it_is_small():
             str(sw.explain(compiled(lambda x: x.sin()), torch.empty(size, device="meta")))
             for size in (64, tuning.ACCELERATE_MIN_BYTES)
         )
-    assert "because it is a lone operation on a small tensor" in small and "1 x region sin" in large
+    assert "because it is a lone operation on a small tensor" in small and "1 x sin at" in large
 
 
 def test_a_failure_of_ours_is_not_hidden(launches, monkeypatch):
@@ -397,22 +397,17 @@ def test_a_failure_of_ours_is_not_hidden(launches, monkeypatch):
         compiled(lambda x: x.sin() * 2)(randn(4))
 
 
-def test_settings_for_inductor_are_refused():
-    with pytest.raises(Exception, match="takes no `mode` or `options`"):
-        compiled(lambda x: x * 2, mode="reduce-overhead")(randn(4))
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])
+def test_inductors_modes_change_nothing(launches, mode):
+    x = randn(4)
+    assert_close(compiled(lambda x: x.sin() * 2, mode=mode)(x), x.sin() * 2)
+    assert len(launches) == 1
 
 
-def test_explain_shows_regions_and_the_rest_and_changes_nothing(launches):
-    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(DEVICE)
-
-    def function(x):
-        return (model(x).sin() * x).cumsum(0)
-
-    explanation, line = sw.explain(compiled(function), randn(64, 8)), function.__code__.co_firstlineno + 1
-    assert f"1 x region sin, mul at {__file__}:{line}\n" in str(explanation)
-    assert f"not among the operations that fuse:\n  1 x cumsum at {__file__}:{line}" in str(explanation)
-    assert explanation.eager_bytes - explanation.compiled_bytes == 64 * 8 * 4 * (5 + 8 - 3 - 4)
-    assert not launches and not model[1].num_batches_tracked and model[0].weight.grad is None
+@pytest.mark.parametrize("settings", [{"mode": "fastest"}, {"options": {"triton.cudagraphs": True}}])
+def test_other_settings_are_refused(settings):
+    with pytest.raises(Exception, match=f"takes .*`{next(iter(settings))}`"):
+        compiled(lambda x: x * 2, **settings)(randn(4))
 
 
 @pytest.mark.no_kernels

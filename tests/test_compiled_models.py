@@ -7,6 +7,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import stridewise as sw
@@ -37,13 +38,16 @@ def everything(request):
     return request.config.getoption("--all-architectures")
 
 
+@pytest.mark.filterwarnings("error:sw.compile")
+@pytest.mark.parametrize("wrap", [compiled, sw.compile])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_forward_and_backward(launches, everything, name):
+def test_forward_and_backward(launches, everything, name, wrap):
     if not everything and name not in SAMPLE:
         pytest.skip("not in the sample")
     model, inputs = build(name)
     given = inputs()
-    assert_same_step(step(compiled(model), model, given), step(model, model, given))
+    wanted = step(model, model, given)
+    assert_same_step(step(wrap(model), model, given), wanted)
     assert launches
 
 
@@ -110,11 +114,11 @@ def test_generate_with_a_cache(launches, everything, cache):
     assert launches
 
 
-def test_explain_counts_a_model_that_has_no_memory():
-    with torch.device("meta"):
-        model, _ = build("llama", hidden_size=4096, head_dim=128, intermediate_size=14336, use_cache=False)
-    tokens = torch.zeros(4, 4096, dtype=torch.long, device="meta")
-    with sw.backend("auto"):
-        explanation = sw.explain(compiled(model.bfloat16()), input_ids=tokens, labels=tokens)
-    assert explanation.eager_bytes > 4 * explanation.compiled_bytes
-    assert "2 x region silu, mul at " in str(explanation) and "modeling_llama.py:" in str(explanation)
+@pytest.mark.gpu
+def test_generate_compiles_with_the_backend_that_it_is_given(launches):
+    model, _ = build("llama", num_hidden_layers=1)
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": "static"}
+    prompt = torch.randint(3, 64, (2, 5), device=DEVICE)
+    wanted = model.generate(prompt, disable_compile=True, **options)
+    got = model.generate(prompt, compile_config=transformers.CompileConfig(backend="stridewise"), **options)
+    assert torch.equal(got, wanted) and launches

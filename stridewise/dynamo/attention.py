@@ -1,6 +1,5 @@
 """`flex_attention` stores all of its scores unless Inductor compiles it. So Inductor gets that one node."""
 
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .. import torch_internals as internals
+from .allowance import with_own_code
 
 _compiled: dict[Any, Callable[..., Any] | None] = {}  # so that equal layers share one. None if Inductor has refused it
 
@@ -51,5 +51,4 @@ def _compile(
         results = torch.ops.higher_order.flex_attention(query, key, value, score, (*blocks, mask), scale, options)
         return [results[position] if position in used else None for position in range(len(results))]
 
-    # Dynamo limits how often one code object is compiled.
-    return torch.compile(types.FunctionType(attend.__code__.replace(), globals(), closure=attend.__closure__))
+    return torch.compile(with_own_code(attend))

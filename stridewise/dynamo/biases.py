@@ -17,12 +17,11 @@ from .. import torch_internals as internals
 from ..autograd.binding import Runner
 from ..autograd.function import run_differentiably
 from ..autograd.signatures import bindable_signature
-from ..backends import requested_backend
 from ..cache import Section
 from ..formula.call import Call
 from ..fusion.builtin import builtin, recorded
 from ..ops.bias import can_hold_back, held_back, with_bias_gradient
-from ..runtime.dry_run import current_dry_run
+from ..runtime.executor import backend_in_effect
 from .memory import Buffer
 from .nodes import concrete, example, function_of, name_of, needs_gradient, retarget
 from .policy import current_policy
@@ -113,7 +112,7 @@ def _in_pieces(biased: Tensor, bias: Tensor, count: int) -> Sequence[Tensor]:
         call = recorded(_biased_pieces, (biased, bias), (count,)).only_call
         call = _calls.put(key, call) if key[1] else call
     pieces = biased.detach().chunk(count, -1)
-    runner = Runner(call, current_dry_run() or requested_backend(), lambda _: tuple(x.detach() for x in pieces))
+    runner = Runner(call, backend_in_effect(), lambda _: tuple(x.detach() for x in pieces))
     return run_differentiably(runner, (biased, bias))
 
 

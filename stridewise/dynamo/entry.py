@@ -2,65 +2,68 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
+from torch.nn import Parameter
 
-from .. import torch_internals as internals
 from ..runtime.dry_run import current_dry_run
-from ..runtime.operands import tensors_in
-from .nodes import example, is_pick, name_of, source_line
+from .nodes import elements, example
 from .partition import fuse_regions
 from .policy import Policy, running_policy
 from .preparation import prepare
 from .region import Region
 from .repairs import body_names, is_checkpoint, repair
-from .roles import verdict
 from .streams import keeping_the_stream, switches_streams
+from .updates import overlap_check
+from .watching import watcher
+
+# They choose how Inductor tunes its kernels, and whether it captures CUDA graphs. Libraries pass them to any backend.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# If it is set, each graph that runs adds how many weights it takes.
+compiled_weights: ContextVar[list[int] | None] = ContextVar("stridewise_compiled_weights", default=None)
 
 
-def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    if settings:
-        raise ValueError(f"the stridewise backend takes no `mode` or `options`, but got {settings}")
+def compile_graph(
+    module: GraphModule, example_inputs: Sequence[Any], mode: str = "default", options: Any = None
+) -> Callable[..., Any]:
+    if mode not in _MODES:
+        raise ValueError(f"the stridewise backend takes a `mode` among {_MODES}, but got {mode!r}")
+    if options:
+        raise ValueError(f"the stridewise backend takes no `options`, but got {options}")
     repair(module)
-    regions: list[Region] = []
-    left: list[tuple[str, str]] = []  # the nodes that PyTorch runs, and why
-    as_traced, fused = module.forward, _fused(module, regions, left).forward
-    devices = {region.device for region in regions}
+    graph, regions = copy.deepcopy(module.graph), list[Region]()
+    prepare(graph, may_update=True)
+    may_overlap = overlap_check(module, graph)
+    fused = _fused(module, graph, regions)
+    devices, watch = {region.device for region in regions}, watcher(module, fused)
+    weights = sum(elements(x) for x in module.graph.find_nodes(op="placeholder") if isinstance(example(x), Parameter))
+    run_as_traced, run_fused = module.forward, fused.forward
 
     def run(*args: Any) -> Any:
         token = running_policy.set(policy := Policy.now())
+        if (tally := compiled_weights.get()) is not None:
+            tally.append(weights)
         try:
-            chosen = as_traced if all(map(policy.reason_to_leave, devices)) else fused
-            if dry_run := current_dry_run():
-                for name, reason in left:
-                    dry_run.note_left(name, reason)
-                args = internals.as_fake(args)
-                with dry_run.faking:  # newer versions of Dynamo run a graph without the caller's modes
-                    return chosen(*args)
-            return (as_traced if internals.is_intercepted() and internals.is_traced() else chosen)(*args)
+            if policy.assumes_a_gpu:
+                return watch(dry_run, args) if (dry_run := current_dry_run()) else run_as_traced(*args)
+            is_left = all(map(policy.reason_to_leave, devices)) or (may_overlap and may_overlap(args))
+            return (run_as_traced if is_left else run_fused)(*args)
         finally:
             running_policy.reset(token)
 
     return keeping_the_stream()(run) if switches_streams(module) else run
 
 
-def _fused(
-    module: GraphModule, regions: list[Region], left: list[tuple[str, str]], is_recomputed: bool = False
-) -> GraphModule:
-    """A copy in which regions are calls. Adds to the two lists."""
-    graph = copy.deepcopy(module.graph)
-    prepare(graph)
+def _fused(module: GraphModule, graph: Graph, regions: list[Region], is_recomputed: bool = False) -> GraphModule:
+    """The module with this prepared copy of its graph, in which regions become calls. Adds those to the list."""
     bodies = {name: is_checkpoint(node) for node in graph.nodes for name in body_names(node)}
-    left += [
-        (f"{name_of(node)} at {source_line(node)}", verdict(node).reason)
-        for node in graph.nodes
-        if verdict(node).reason and tensors_in(example(node)) and not is_pick(node) and not body_names(node)
-    ]
     regions += fuse_regions(graph, is_recomputed)
     fused = GraphModule(module, graph)
     fused.meta = module.meta
     for name, is_checkpointed in bodies.items():
         body: Any = module.get_submodule(name)
-        setattr(fused, name, _fused(body, regions, left, is_checkpointed))
+        prepare(graph := copy.deepcopy(body.graph), may_update=False)
+        setattr(fused, name, _fused(body, graph, regions, is_checkpointed))
     return fused

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from .nodes import example, is_pick, name_of, needs_gradient, storages
-from .roles import Role, is_public, role
+from .roles import Role, is_public, role, verdict
 
 _COPY_FOR_SOME_STRIDES = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _ALWAYS_COPY = ("clone", "_like")
@@ -60,7 +60,8 @@ def buffers(graph: Graph, trusts_strides: bool = False) -> dict[Node, Buffer]:
         found[node].is_shared |= may_keep or role(node) is Role.GIVEN
         for x in node.all_input_nodes:
             found[x].is_shared |= may_keep
-            is_written = role(node) is Role.ACTS or (role(node) is Role.WRITES and x is node.all_input_nodes[0])
+            writes_its_first = role(node) is Role.WRITES or verdict(node).updates
+            is_written = role(node) is Role.ACTS or (writes_its_first and x is node.all_input_nodes[0])
             if is_written and node.op != "output":
                 found[x].last_write = position
     return found

@@ -47,6 +47,11 @@ def needs_gradient(node: Node) -> bool:
     return any(x.requires_grad for x in tensors_in(example(node)))
 
 
+def is_recorded(node: Node) -> bool:
+    """Whether autograd has recorded how it was made or written. A parameter needs a gradient, but is not."""
+    return any(x.grad_fn is not None for x in tensors_in(example(node)))
+
+
 def storages(node: Node) -> set[Any]:
     """A tensor that has none of its own, such as a sparse one, counts as sharing with all others like it."""
     tensors = map(internals.below_transforms, tensors_in(example(node)))

@@ -2,11 +2,13 @@
 
 A known operation joins the open regions that compute its inputs. A region runs as late as it can: it is closed just
 before anything else reads one of its values or could change what it reads. So no region can wait for itself.
+An update (updates.py) also joins the open regions that use its input, and so does a later step that reads that input.
 
 Views belong to no region. Each region repeats those that it needs, and the rest stay in the graph.
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -16,16 +18,17 @@ from torch.fx import Graph, Node
 from ..lowering.lower import Uses
 from ..runtime.operands import tensors_in
 from .body import Inputs, body_of, inputs_of
+from .casts import MAX_GRADIENTS
 from .memory import buffers, exits
-from .nodes import elements, example, is_pick, name_of, needs_gradient, source_line
+from .nodes import elements, example, is_pick, is_recorded, name_of, needs_gradient, source_line
 from .region import Region
-from .roles import Role, Verdict, decide, role
+from .roles import Role, Verdict, decide, role, verdict
 from .saved import SAVING_THEIR_RESULTS
+from .updates import inputs_behind
 
 _MAX_OPERATIONS = 64  # of a region, which bounds the time to record it
 # Beside so many results, one more load is little. An unrolled loop's regions then come out equal, and share kernels.
 _MAX_RESULTS = 12
-_MAX_GRADIENTS = 4  # of one value, which all stay in memory until its region's backward
 
 
 @dataclass(eq=False)
@@ -55,6 +58,9 @@ class _Partition:
         self.order = {node: position for position, node in enumerate(graph.nodes)}
         self.open: dict[Node, _Open] = {}  # by each step and view
         self.closed: list[_Closed] = []
+        self.inputs_behind = inputs_behind(graph)
+        self.readers: dict[Node, list[Node]] = defaultdict(list)  # the steps that use each input, or update it
+        self.updates: dict[Node, list[Node]] = defaultdict(list)
         self.barrier = -1  # the position of the last node that may have changed a mode or a tensor
         for node in list(graph.nodes):
             self._visit(node)
@@ -65,7 +71,7 @@ class _Partition:
     def _visit(self, node: Node) -> None:
         producers = self._regions_of(node.all_input_nodes)
         if role(node) is Role.COMPUTES:
-            self._add_step(node, producers)
+            self._add_step(node, self._regions_of([*node.all_input_nodes, *self._must_follow(node)]))
         elif role(node) is Role.VIEWS and producers:
             self.open[node] = producers[0]
             producers[0].views.append(node)
@@ -73,7 +79,17 @@ class _Partition:
             self._close(self._regions_of(self.open), node)
             self.barrier = self.order[node]
         elif role(node) is Role.READS:
-            self._close(producers, node)
+            self._close(self._regions_of([*node.all_input_nodes, *self._must_follow(node)]), node)
+
+    def _must_follow(self, node: Node) -> list[Node]:
+        """The earlier steps that update an input which it uses, or that use one which it updates."""
+        used = {given for x in node.all_input_nodes for given in self.inputs_behind[x]}
+        updated = self.inputs_behind[node.all_input_nodes[0]] if verdict(node).updates else ()
+        earlier = [x for given in used for x in (self.readers if given in updated else self.updates)[given]]
+        for given in used:
+            self.readers[given].append(node)
+            self.updates[given] += [node] if given in updated else []
+        return sorted(earlier, key=self.order.__getitem__)
 
     def _add_step(self, node: Node, producers: list[_Open]) -> None:
         joined = _Open()
@@ -90,7 +106,10 @@ class _Partition:
 
     def _may_join(self, region: _Open, node: Node) -> bool:
         read = [x for x in node.all_input_nodes if self.open.get(x) is region]
-        if any(_device(x) != _device(node) for x in read):
+        if any(_device(x) != _device(node) for x in read or region.steps):
+            return False
+        steps = (*region.steps, node)
+        if any(verdict(x).updates for x in steps) and any(needs_gradient(x) or is_recorded(x) for x in steps):
             return False
         # The gradient at one result of a call omits the path through the others, and the caller could ask for it.
         if any(needs_gradient(x) and not self.sure_memory[x].is_private for x in read):
@@ -99,9 +118,7 @@ class _Partition:
             return False
         # A table or a mask that others read too is computed once, and ties no two gradients together.
         is_smaller = all(elements(x) < elements(node) for step in region.steps for x in (step, *step.all_input_nodes))
-        # A saved result that the caller can hook must be its region's only one, or it would get a node of its own.
-        is_hookable = self.memory[node].is_shared and name_of(node).strip("_") in SAVING_THEIR_RESULTS
-        if is_smaller or (needs_gradient(node) and (is_hookable or not any(map(needs_gradient, read)))):
+        if is_smaller or (needs_gradient(node) and not any(map(needs_gradient, read))):
             return not self._other_results(region, node)
         return True
 
@@ -145,11 +162,16 @@ class _Partition:
                 self.graph.erase_node(node)
 
     def _nodes_of(self, region: _Open) -> list[Node]:
-        """Its steps, the views between them, and the views of its inputs that nothing else reads."""
+        """Its steps, the views between them, and the views of its inputs that nothing else reads.
+
+        With updates it takes all of its inputs' views, since operands that share memory would be left to PyTorch.
+        """
+        has_updates = any(verdict(step).updates for step in region.steps)
         nodes, pending = set(region.steps), list(region.steps)
         while pending:
             for x in pending.pop().all_input_nodes:
-                is_own = role(x) is Role.VIEWS and self.order[x] > self.barrier and nodes.issuperset(x.users)
+                is_own = role(x) is Role.VIEWS and self.order[x] > self.barrier
+                is_own = is_own and (nodes.issuperset(x.users) or (has_updates and bool(self.inputs_behind[x])))
                 if x not in nodes and (x in region.views or is_own):
                     nodes.add(x)
                     pending.append(x)
@@ -164,9 +186,10 @@ class _Partition:
         unwritten = {nth: y for nth, y in enumerate(results) if self.memory[y].last_write < 0}
         saved = frozenset(nth for nth, y in unwritten.items() if name_of(y).strip("_") in SAVING_THEIR_RESULTS)
         operands = {index: self.memory[x] for index, x in enumerate(inputs.operands) if tensors_in(example(x))}
+        constant = frozenset(operands if any(verdict(step).updates for step in steps) else ())
         return Region(
             body_of(nodes, inputs, results),
-            Uses(private, visible - saved, visible & saved, apart=visible),
+            Uses(private, visible - saved, visible & saved, apart=visible, constant=constant),
             len(inputs.operands),
             frozenset(index for index, x in operands.items() if x.last_write >= self.order[before]),
             frozenset(index for index, x in operands.items() if x.is_shared and not self.is_recomputed),
@@ -194,11 +217,11 @@ class _Partition:
         for nth in sorted(closed.region.uses.private):
             pick = closed.picks[nth]
             readers = [x for x in pick.users if needs_gradient(x) and needs_gradient(pick)]
-            for group in range(1, min(len(readers), _MAX_GRADIENTS)):
+            for group in range(1, min(len(readers), MAX_GRADIENTS)):
                 with self.graph.inserting_after(pick):
                     alias = self._pick(closed.call, len(closed.picks) + len(repeated), pick)
                 repeated.append(nth)
-                for reader in readers[group::_MAX_GRADIENTS]:
+                for reader in readers[group::MAX_GRADIENTS]:
                     reader.replace_input_with(pick, alias)
         region = closed.region.repeating(repeated)
         closed.call.target = region.run

@@ -7,23 +7,27 @@ import torch
 
 from .. import torch_internals as internals
 from ..backends import requested_backend, resolve
-from ..runtime.dry_run import current_dry_run
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be the first or the second run of a checkpoint, of either kind."""
+    in_a_function = not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+    return in_a_function or internals.saved_tensor_hooks_active() or internals.is_in_a_backward()
 
 
 class Policy(NamedTuple):
     requested: str  # the backend, which decides whether there are regions
-    assumes_a_gpu: bool  # as `explain` does
+    weighs_costs: bool  # and leaves a region that would cost more than PyTorch's operations
+    assumes_a_gpu: bool  # as a run on fake tensors does
     settings: tuple[str, torch.dtype]  # the real backend and the default dtype, on which a region's binding depends
 
     @staticmethod
     def now() -> "Policy":
-        settings = requested_backend(), torch.get_default_dtype()
-        if current_dry_run():
-            return Policy(requested_backend(), True, settings)
+        requested, is_fake = requested_backend(), internals.is_intercepted() and internals.is_traced()
         # Checkpointing recomputes outside the caller's `sw.backend` block, and needs the same saved tensors.
-        in_a_function = not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-        may_run_twice = in_a_function or internals.saved_tensor_hooks_active() or internals.is_in_a_backward()
-        return Policy("triton" if may_run_twice else requested_backend(), False, settings)
+        may_run_twice = may_be_recomputed()
+        weighs_costs, settings = may_run_twice or requested == "auto", (requested, torch.get_default_dtype())
+        return Policy("triton" if may_run_twice else requested, weighs_costs, is_fake, settings)
 
     def reason_to_leave(self, device: torch.device, is_trivial: bool = False) -> str | None:
         """Why PyTorch runs a region on this device, if it does."""

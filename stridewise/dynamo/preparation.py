@@ -14,24 +14,27 @@ from ..runtime.operands import tensors_in
 from ..tensors.torch_ops.random import new_seed
 from ..tensors.torch_ops.spellings import READS_ONLY_METADATA
 from .biases import before_bias_gradient, take_bias_gradient
+from .casts import add_casts
 from .draws import as_in_fuse
 from .dropout import split_dropout
+from .foreach import take_lists_apart
 from .memory import aliased_inputs, buffers
-from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, needs_gradient, retarget
+from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, retarget
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
-from .saved import SAVING_THEIR_RESULTS, differentiates_its_result
+from .updates import mark_updates
 
 
-def prepare(graph: Graph) -> None:
+def prepare(graph: Graph, may_update: bool) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and node.target in internals.traced_attributes and node.args:
             retarget(node, getattr, node.args[0], internals.traced_attributes[node.target])
     _leave_reshaped(graph)
     for node in graph.nodes:
         _fix_metadata(node)
+    take_lists_apart(graph)
     _drop_unused(graph)
     _write_to_copies(graph)
-    _leave_saved_results(graph)
+    add_casts(graph)
     for node in list(graph.nodes):
         _add_seed(node)
     _drop_unused(graph)
@@ -42,6 +45,8 @@ def prepare(graph: Graph) -> None:
     for mask in masks:
         mask.update_arg(0, before_bias_gradient(mask.all_input_nodes[0]))
     _unshare_views(graph)
+    if may_update:
+        mark_updates(graph)
 
 
 def _leave_reshaped(graph: Graph) -> None:
@@ -83,7 +88,7 @@ def _write_to_copies(graph: Graph) -> None:
             decide(node, verdict(node)._replace(role=Role.COMPUTES))
             retarget(node, _on_a_copy(function_of(node)), *node.args, **node.kwargs)
             target.replace_all_uses_with(node, lambda user: user not in earlier)
-        if role(node) in (Role.WRITES, Role.ACTS):
+        if role(node) is Role.ACTS:
             unaliased.clear()
         unaliased -= set(aliased := aliased_inputs(node))
         if not aliased and (role(node) is Role.COMPUTES or is_public(node)) and _is_dense(example(node)):
@@ -103,19 +108,6 @@ def _is_dense(x: Any) -> bool:
     """So that a copy has its strides."""
     layout = concrete((x.shape, x.stride())) if isinstance(x, Tensor) and is_ordinary(x) else ((None,), ())
     return None not in (*layout[0], *layout[1]) and is_dense(*layout)
-
-
-def _leave_saved_results(graph: Graph) -> None:
-    """A region would compute such a result again, and a second derivative would miss the caller's hooks on it."""
-    memory = buffers(graph, trusts_strides=True)
-    for node in graph.nodes:
-        is_visible = (
-            role(node) is Role.COMPUTES and not is_pick(node) and memory[node].is_shared and needs_gradient(node)
-        )
-        is_exempt = name_of(node).strip("_") in SAVING_THEIR_RESULTS or verdict(node).draws
-        if is_visible and not is_exempt and differentiates_its_result(node):
-            for left in (node, *filter(is_pick, node.users)):
-                decide(left, Verdict(Role.READS, "the caller can see its result, which PyTorch saves"))
 
 
 def _add_seed(node: Node) -> None:

@@ -1,6 +1,5 @@
 """One region of a compiled graph, as it runs."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,17 +14,18 @@ from ..cache import FOR_ALL_SIZES, Section
 from ..fusion.builtin import Builtin, bound, run
 from ..lowering.lower import Uses
 from ..planning import tuning
-from ..runtime.dry_run import current_dry_run
 from ..runtime.operands import autocast_dtypes
 from ..runtime.stages import Bound
 from ..torch_internals import is_any_autocast_enabled, is_intercepted
 from .body import RegionBody, as_builtin
-from .policy import current_policy
+from .policy import Policy, current_policy
 from .saved import saved_by_pytorch
+from .worth import reason_against
 
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
 
 _identities: Section[object] = Section(4, FOR_ALL_SIZES)
+_reasons: Section[str] = Section(1, FOR_ALL_SIZES)
 _bound: Bindings[Bound] = Bindings()
 _find_bound = _bound.find
 
@@ -49,7 +49,7 @@ class Region:
         own = self.body.results
         body = replace(self.body, results=(*own, *(own[nth] for nth in results)))
         private = self.uses.private.union(range(len(own), len(body.results)))
-        return replace(self, body=body, uses=self.uses._replace(private=private))
+        return replace(self, body=body, uses=self.uses._replace(private=private), is_lone=self.is_lone and not results)
 
     @cached_property
     def _builtin(self) -> Builtin:
@@ -71,25 +71,35 @@ class Region:
         key = self._identity, policy, is_grad_enabled(), is_any_autocast_enabled() and autocast_dtypes(), options
         if not is_intercepted() and (found := _find_bound(key, operands)):
             return found(operands)
-        reason = policy.reason_to_leave(self.device, self.is_lone and are_small(operands))
-        if not _ORDINARY.issuperset(map(type, operands)):
-            reason = "it has a tensor subclass"
-        if (signatures := bindable_signature(operands)) is not None:
-
-            def bind() -> Bound:
-                body = self.body
-                if reason:
-                    return lambda operands: body(*operands, *options)
-                return bound(self._builtin_for(operands, options), operands, options, signatures)
-
-            return _bound.find_or_bind(key, signatures, bind)(operands)
-        dry_run = current_dry_run()
-        if reason:
-            if dry_run:
-                dry_run.note_left(self.title, reason)
-            return self.body(*arguments)
-        with dry_run.inside(self.title) if dry_run else contextlib.nullcontext():
+        if (signatures := bindable_signature(operands)) is None:
+            if self.reason_to_leave(policy, arguments):
+                return self.body(*arguments)
             return run(self._builtin_for(operands, options), operands, options)
+
+        def bind() -> Bound:
+            body = self.body
+            if self.reason_to_leave(policy, arguments):
+                return lambda operands: body(*operands, *options)
+            return bound(self._builtin_for(operands, options), operands, options, signatures)
+
+        return _bound.find_or_bind(key, signatures, bind)(operands)
+
+    def reason_to_leave(self, policy: Policy, arguments: tuple[Any, ...]) -> str | None:
+        """Why PyTorch runs it, if it does."""
+        operands, options = arguments[: self.operand_count], arguments[self.operand_count :]
+        if not _ORDINARY.issuperset(map(type, operands)):
+            return "it has a tensor subclass"
+        if reason := policy.reason_to_leave(self.device, self.is_lone and are_small(operands)):
+            return reason
+        if not policy.weighs_costs:
+            return None
+        # Costs grow alike with the sizes, so the first ones decide for all.
+        builtin = self._builtin_for(operands, options)
+        key = builtin, is_grad_enabled(), *[getattr(x, "requires_grad", None) for x in operands]
+        if (found := _reasons.find(key)) is None:
+            ways = (lambda *x: run(builtin, x, options)), (lambda *x: self.body(*x, *options))
+            found = _reasons.put(key, reason_against(*ways, operands) or "")
+        return found or None
 
     def _builtin_for(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Builtin:
         is_transformed = internals.is_transformed()  # then a tensor may need a gradient without saying so

@@ -15,7 +15,7 @@ from ..fusion.under_dynamo import OWN_DRAW
 from .attention import flex_attention
 from .draws import as_in_fuse
 from .memory import buffers
-from .nodes import example, function_of, name_of, needs_gradient
+from .nodes import example, function_of, name_of, needs_gradient, retarget
 from .streams import restore_streams, stream_of
 from .user_functions import apply_function, restore_grad_modes
 
@@ -34,6 +34,8 @@ def repair(module: GraphModule, stream: int | None = None) -> None:
             node.op, node.target = "call_function", as_in_fuse(function_of(node))
         elif node.target is torch.ops.stridewise.div.default:  # which is there only to keep Inductor exact
             node.target, node.args, node.kwargs = torch.div, node.args[:2], {"rounding_mode": node.args[2]}
+        elif node.op == "call_function" and name_of(node) == "fma.default":  # of Inductor's, with no derivative
+            _as_torch_function(node)
         elif node.op == "call_function" and name_of(node) == "tag_activation_checkpoint":
             written = _written(getattr(module, node.args[0].target))
             node.target, node.kwargs = _checkpoint, {**node.kwargs, "written": written}
@@ -56,6 +58,14 @@ def _put_inputs_first(graph: Graph) -> None:
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in [node for node in graph.nodes if node.op == "placeholder"]:
         first.prepend(node)
+
+
+def _as_torch_function(fma: Node) -> None:
+    factor, scale, term = fma.args
+    if isinstance(example(scale), torch.Tensor):
+        retarget(fma, torch.addcmul, term, factor, scale)
+    else:
+        retarget(fma, torch.add, term, factor, alpha=scale)
 
 
 def is_checkpoint(node: Node) -> bool:

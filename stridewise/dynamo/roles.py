@@ -18,6 +18,7 @@ from ..fusion.stand_ins import StandIn
 from ..ops.bias import with_bias_gradient
 from ..runtime.checks import ARGUMENT_ERRORS
 from ..runtime.operands import tensors_in, unsupported
+from ..tensors.torch_ops.lists import is_foreach
 from ..tensors.torch_ops.rewrites import DRAWS
 from ..tensors.torch_ops.spellings import is_torchs_own, spelling_of
 from .body import RegionBody, body_of, inputs_of
@@ -38,6 +39,7 @@ class Verdict(NamedTuple):
     role: Role
     reason: str = ""  # why it is left to PyTorch
     draws: bool = False
+    updates: bool = False  # a step that writes to its first argument, and has no result; see updates.py
 
 
 _UNKNOWN = "it is not among the operations that fuse"
@@ -54,6 +56,10 @@ def verdict(node: Node) -> Verdict:
 
 def decide(node: Node, found: Verdict) -> None:
     node.meta["stridewise"] = found
+
+
+def forget(node: Node) -> None:
+    node.meta.pop("stridewise", None)
 
 
 def is_judged(node: Node) -> bool:
@@ -109,7 +115,7 @@ def is_public(node: Node) -> bool:
     """Whether it is a documented function, which keeps no hold on a tensor."""
     function, name = function_of(node), name_of(node)
     is_documented = function is not None and (name.startswith("__") or not name.startswith("_"))
-    return _is_pythons(function) or (is_documented and is_torchs_own(function))
+    return _is_pythons(function) or is_foreach(function) or (is_documented and is_torchs_own(function))
 
 
 def _only_reads(node: Node) -> bool:

@@ -17,7 +17,6 @@ from ..formula.dtypes import can_cast
 from ..formula.graph import subset
 from ..runtime import executor
 from ..runtime.checks import check_tensors
-from ..runtime.dry_run import current_dry_run
 from ..runtime.operands import autocast_dtypes, normalized
 from ..runtime.overlap import check_no_internal_overlap, needs_copy
 from ..runtime.schedule import Schedule, ScheduledWrite
@@ -65,7 +64,7 @@ def _write(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) -> 
         if is_being_recorded((*operands, target)):
             return _write_by_copy(request, operands, target, is_recorded=True)
         if (signatures := bindable_signature(_distinct(operands, target))) is None:
-            if not (request.in_place and current_dry_run() and executor.takes(operands)):
+            if not (request.in_place and executor.takes(operands, writes=True)):
                 return _write_by_copy(request, operands, target)
             out_of_place, schedule = _schedule(request, operands, target)
             return executor.run(f"{name}_", schedule, _inputs(out_of_place, operands, target), tuple)[0]

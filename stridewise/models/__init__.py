@@ -1,1 +1,1 @@
-"""Whole models: `accelerate` and `explain`."""
+"""Whole models: `compile`, `accelerate` and `explain`."""

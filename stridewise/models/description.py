@@ -1,12 +1,14 @@
 """What `explain` returns, and its text."""
 
-import itertools
-import operator
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..planning.plan import Launch, Plan
+from ..runtime.dry_run import Place
+
+_MAX_BREAKS, _MAX_LEFT, _MAX_REGIONS = 4, 8, 4  # that are listed, so that all fits on one screen
 
 
 class PlannedCall(NamedTuple):
@@ -20,17 +22,33 @@ class PlannedCall(NamedTuple):
     in_a_graph: bool = False
 
 
+class StepCost(NamedTuple):
+    bytes: int
+    launches: int
+    peak_bytes: int
+    by_pytorch: Mapping[Place | None, Counter[str]]  # the bytes of its operators
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """Print it. `forward_bytes` and `backward_bytes` are the kernels' traffic over all calls.
 
-    For compiled code, `eager_bytes` and `compiled_bytes` are what a forward and backward move outside matrix products,
-    convolutions, attention and embeddings, without this backend and with it. Otherwise they are None.
+    The other attributes describe a forward and backward of compiled code, uncompiled (`eager_`) and as it is
+    (`compiled_`), and are None for other code. Bytes and launches leave out matrix products, convolutions, attention
+    and embeddings. Peak bytes are those above the weights and inputs.
     """
 
     _calls: tuple[PlannedCall, ...]
-    eager_bytes: int | None = None
-    compiled_bytes: int | None = None
+    _eager: StepCost | None = None
+    _compiled: StepCost | None = None
+    _breaks: Counter[str] = field(default_factory=Counter)
+
+    eager_bytes = property(lambda self: self._eager and self._eager.bytes)
+    compiled_bytes = property(lambda self: self._compiled and self._compiled.bytes)
+    eager_launches = property(lambda self: self._eager and self._eager.launches)
+    compiled_launches = property(lambda self: self._compiled and self._compiled.launches)
+    eager_peak_bytes = property(lambda self: self._eager and self._eager.peak_bytes)
+    compiled_peak_bytes = property(lambda self: self._compiled and self._compiled.peak_bytes)
 
     @property
     def forward_bytes(self) -> int:
@@ -41,27 +59,64 @@ class Explanation:
         return sum(call.backward.bytes for call in self._calls if call.backward)
 
     def __repr__(self) -> str:
-        if self.eager_bytes is None or self.compiled_bytes is None:
-            return "\n".join(map(_describe, self._calls)) or "no stridewise kernel is called"
-        left = Counter((x.reason, x.name) for x in self._calls if x.in_a_graph and not x.forward)
-        ours = Counter(
-            (_describe_region if x.in_a_graph else _describe)(x) for x in self._calls if x.forward or not x.in_a_graph
+        if self._eager is None or self._compiled is None:
+            return "\n".join(map(_describe, self._calls)) or "no stridewise kernel is called: see `sw.compile`"
+        breaks = [f"{count} x {cause}" for cause, count in self._breaks.most_common()]
+        return "\n".join(
+            [
+                *_comparison(self._eager, self._compiled),
+                *_section("graph breaks", breaks, _MAX_BREAKS),
+                *_section("left to PyTorch", _left(self._compiled), _MAX_LEFT),
+                *_section("fused", _fused(self._calls), _MAX_REGIONS),
+            ]
         )
-        lines = [
-            "bytes of a forward and backward outside matrix products, convolutions, attention and embeddings, counted:",
-            f"  eager {self.eager_bytes:,}, stridewise {self.compiled_bytes:,}"
-            + (f": {self.eager_bytes / self.compiled_bytes:.2f} times fewer" if self.compiled_bytes else ""),
-            *(f"{count} x {text}" for text, count in ours.items()),
-        ]
-        for reason, names in itertools.groupby(sorted(left), operator.itemgetter(0)):
-            lines += [f"left to PyTorch, because {reason}:", *(f"  {left[key]} x {key[1]}" for key in names)]
-        return "\n".join(lines)
 
 
-def _describe_region(call: PlannedCall) -> str:
-    forward, backward = (planned.bytes if planned else 0 for planned in (call.forward, call.backward))
-    split = f"; split off, because {call.split}" if call.split else ""
-    return f"region {call.name}\n  shape {call.shape}: {forward:,} bytes forward, {backward:,} backward{split}"
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def _count(count: float) -> str:
+    return f"{count:,}"
+
+
+def _comparison(eager: StepCost, compiled: StepCost) -> list[str]:
+    lines = [f"{'a forward and backward, counted':33}{'uncompiled':>10}{'compiled':>11}{'gain':>8}"]
+    for name, text, before, after in (
+        ("bytes moved", _size, eager.bytes, compiled.bytes),
+        ("launches", _count, eager.launches, compiled.launches),
+        ("peak memory", _size, eager.peak_bytes, compiled.peak_bytes),
+    ):
+        lines.append(f"  {name:31}{text(before):>10}{text(after):>11}" + (f"{before / after:7.2f}x" if after else ""))
+    return [*lines, "  (bytes and launches leave out matrix products, convolutions, attention and embeddings)"]
+
+
+def _section(title: str, items: Sequence[str], limit: int) -> list[str]:
+    rest = [f"  and {len(items) - limit} more"] if len(items) > limit else []
+    return [f"{title}:{'' if items else ' none'}", *(f"  {item}" for item in items[:limit]), *rest]
+
+
+def _left(cost: StepCost) -> list[str]:
+    lines = []
+    for place, moved in sorted(cost.by_pytorch.items(), key=lambda item: -item[1].total()):
+        name, reason = place or Place("autograd's own work", "")
+        operators = ", ".join(operator.strip("_") for operator, _ in moved.most_common(3))
+        lines.append(f"{_size(moved.total()):>8}  {name} ({operators}){reason and ', because '}{reason}")
+    return lines
+
+
+def _fused(calls: Sequence[PlannedCall]) -> list[str]:
+    counts: Counter[str] = Counter()
+    moved: Counter[str] = Counter()
+    for call in calls:
+        if call.forward and call.backward:
+            counts[text := call.name + (f"; split off, because {call.split}" if call.split else "")] += 1
+            moved[text] += call.forward.bytes + call.backward.bytes
+    return [f"{_size(size):>8}  {counts[text]} x {text}" for text, size in moved.most_common()]
 
 
 def _describe(call: PlannedCall) -> str:

@@ -4,27 +4,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from .. import torch_internals as internals
 from ..autograd.derivatives import gradients
-from ..backends import backend, requested_backend, resolve
+from ..backends import requested_backend, resolve
 from ..formula.call import Call
-from ..kernels.runner import memory_of
-from ..planning.plan import H100_MULTIPROCESSORS, Plan, plan
+from ..fusion.refusal import users_line
+from ..planning.plan import Plan
 from ..planning.work import Memory
-from ..runtime.dry_run import DryRun, dry_running
+from ..runtime.dry_run import DryRun, Place, current_dry_run
 from ..runtime.operands import tensors_in
-from .description import Explanation, PlannedCall
-from .traffic import Attention, step_bytes
+from ..runtime.traffic import COMPUTE_BOUND, Meter, backward_from, memory_in, planned, plans_of
+from .description import Explanation, PlannedCall, StepCost
+from .faking import run_dry
+from .probing import probed
+
+_UNCOMPILED = "it runs outside any compiled graph"
+_WORTH_A_PROBE = 0.1  # the share of bytes outside graphs from which we look for the cause
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """What `function(*args, **kwargs)` will do in each stridewise call. Nothing is computed or written.
 
     It needs no GPU. If no argument requires grad, the backward is that for all floating operands. Given a
-    model compiled with this backend, it shows each region, what is left to PyTorch, and eager's bytes beside ours.
+    compiled model, it shows what a training step gains over the uncompiled model's, and what is in the way.
 
     >>> sw.explain(sw.mul, torch.empty(8, 64, 1000, dtype=torch.bfloat16), torch.empty(1000, dtype=torch.bfloat16))
     mul of shape (8, 64, 1000)
@@ -35,77 +37,62 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         kernel sum_across: merged shape (512, 1000), ... 16-byte accesses
         kernel finish: ...
     """
-    calls = tuple(planned_calls(function, args, kwargs))
-    if not any(call.in_a_graph for call in calls):
+    dry_run, _ = run_dry(function, args, kwargs)
+    calls = tuple(_planned(dry_run, (args, kwargs)))
+    if not (dry_run.graphs or dry_run.breaks):
         return Explanation(calls)
-    with backend("eager"):
-        eager = all_bytes(function, args, kwargs)
-    return Explanation(calls, eager, all_bytes(function, args, kwargs))
+    with torch.compiler.set_stance("force_eager"):
+        eager = step_cost(function, args, kwargs)
+    compiled = step_cost(function, args, kwargs)
+    outside = sum(
+        moved.total() for place, moved in compiled.by_pytorch.items() if place and place.reason == _UNCOMPILED
+    )
+    # A break inside a loop leaves no graph to tell of it.
+    if not dry_run.breaks and outside > _WORTH_A_PROBE * compiled.bytes:
+        _, probe = run_dry(lambda *args, **kwargs: probed(function, args, kwargs), args, kwargs)
+        dry_run.breaks.update([probe.cause] if probe and probe.cause else [])
+    return Explanation(calls, eager, compiled, dry_run.breaks)
 
 
 def planned_calls(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[PlannedCall]:
-    everything = not any(x.requires_grad for x in tensors_in((args, kwargs)))
-    dry_run, _ = _dry_run(function, args, kwargs)
-    planned = []
+    return _planned(run_dry(function, args, kwargs)[0], (args, kwargs))
+
+
+def _planned(dry_run: DryRun, arguments: Any) -> list[PlannedCall]:
+    everything = not any(x.requires_grad for x in tensors_in(arguments))
+    found = []
     for name, operands, calls, reason, in_a_graph in dry_run.notes:
         if calls is None:
-            shape = next((tuple(x.shape) for x in tensors_in(operands)), ())
-            planned.append(PlannedCall(name, "eager", reason or "", shape, in_a_graph=in_a_graph))
+            shape = next((x.shape for x in operands if x), ())
+            found.append(PlannedCall(name, "eager", reason or "", shape, in_a_graph=in_a_graph))
             continue
         (call, launched), assumed = calls, everything and not in_a_graph
         inputs = operands[: len(call.inputs)]
-        wanted = tuple(isinstance(x, Tensor) and x.is_floating_point() and (assumed or x.requires_grad) for x in inputs)
-        plans = _plan(launched, _memory(launched, operands)), _backward_plan(call, _memory(call, inputs), wanted)
+        wanted = tuple(x is not None and x.is_floating and (assumed or x.requires_grad) for x in inputs)
+        plans = planned(launched, memory_in(launched, operands)), _backward_plan(call, memory_in(call, inputs), wanted)
         chosen = resolve(requested_backend(), call.device)
-        planned.append(PlannedCall(name, *chosen, call.outputs[0].shape, *plans, reason, in_a_graph))
-    return planned
+        found.append(PlannedCall(name, *chosen, call.outputs[0].shape, *plans, reason, in_a_graph))
+    return found
 
 
-def all_bytes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-    """Of a forward and backward: the kernels' and those of PyTorch's memory-bound operations."""
-    dry_run, pytorchs = _dry_run(lambda *args, **kwargs: step_bytes(lambda: function(*args, **kwargs)), args, kwargs)
-    stored = ((call.stored, operands) for call, operands in dry_run.launches)
-    return int(pytorchs) + sum(_plan(call, _memory(call, operands)).bytes for call, operands in stored)
+def step_cost(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> StepCost:
+    """Of a forward and its backward, which starts from the scalar results if there are any."""
+    meter = Meter(COMPUTE_BOUND, _place)
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        with meter:
+            results = [y for y in tensors_in(function(*args, **kwargs)) if y.requires_grad]
+            results = [y for y in results if not y.dim()] or results
+            backward_from(results)
+
+    plans = plans_of(run_dry(step, args, kwargs)[0].launches)
+    moved, launches = sum(plan.bytes for plan in plans), sum(len(plan.launches) for plan in plans)
+    return StepCost(meter.total + moved, meter.launches + launches, meter.peak, meter.moved)
 
 
-def _dry_run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[DryRun, Any]:
-    mode = internals.FakeTensorMode(allow_non_fake_inputs=True)
-    args, kwargs = internals.tree_map_only(Tensor, mode.from_tensor, (tuple(args), kwargs))
-    dry_run = DryRun(_FakeCaptured(mode))
-    with dry_running(dry_run), mode, dry_run.faking:
-        return dry_run, function(*args, **kwargs)
-
-
-class _FakeCaptured(TorchFunctionMode):
-    """Keeps a module's own buffers and parameters from being written."""
-
-    def __init__(self, mode: internals.FakeTensorMode) -> None:
-        super().__init__()
-        self.mode = mode
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs or {})
-        args, kwargs = internals.as_fake((args, kwargs or {}), self.mode)
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            return Attention.apply(*args[:3], *(kwargs[name] for name in ("query", "key", "value")[len(args) :]))
-        return func(*args, **kwargs)
-
-
-internals.never_compile_alone(_FakeCaptured.__torch_function__)
-
-
-def _memory(call: Call, operands: Sequence[Any]) -> list[Memory | None]:
-    """Of the call's inputs and outputs. The operands may end with a tensor that it overwrites."""
-    offsets = [int(x.storage_offset()) * x.element_size() if isinstance(x, Tensor) else 0 for x in operands]
-    given = [memory_of(x, call.device, offset) for x, offset in zip(operands, offsets, strict=True)]
-    return [*given, *(Memory(spec.strides) for spec in call.outputs[len(given) - len(call.inputs) :])]
-
-
-def _plan(call: Call, memory: Sequence[Memory | None]) -> Plan:
-    on_gpu = call.device.type == "cuda" and torch.cuda.is_available()
-    processors = torch.cuda.get_device_properties(call.device).multi_processor_count if on_gpu else H100_MULTIPROCESSORS
-    return plan(call, memory, processors)
+def _place() -> Place:
+    dry_run = current_dry_run()
+    return (dry_run and dry_run.place) or Place("{}:{}".format(*users_line()), _UNCOMPILED)
 
 
 def _backward_plan(call: Call, memory: Sequence[Memory | None], wanted: tuple[bool, ...]) -> Plan:
@@ -114,4 +101,6 @@ def _backward_plan(call: Call, memory: Sequence[Memory | None], wanted: tuple[bo
     pool, (backward, indices, _) = [*memory, *memory[len(call.inputs) :]], gradients(call, wanted, seeded)
     if backward is None:
         return Plan()
-    return _plan(backward, [*(pool[index] for index in indices), *(Memory(spec.strides) for spec in backward.outputs)])
+    return planned(
+        backward, [*(pool[index] for index in indices), *(Memory(spec.strides) for spec in backward.outputs)]
+    )

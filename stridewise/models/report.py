@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..runtime.operands import unboxed
-from .explanation import all_bytes
+from .explanation import step_cost
 
 _MAX_PRICED = 4096  # distinct signatures that a report keeps
 
@@ -65,6 +65,6 @@ def _bytes_saved(func: Any, replacement: Any, arguments: tuple[Any, ...], keywor
         for x in arguments
     ]
     try:
-        return all_bytes(step, (func, *values), {}) - all_bytes(step, (replacement, *values), {})
+        return step_cost(step, (func, *values), {}).bytes - step_cost(step, (replacement, *values), {}).bytes
     except RuntimeError:  # PyTorch has no derivative to compare with
         return 0

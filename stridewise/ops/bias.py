@@ -3,6 +3,8 @@
 The product gets the bias without a gradient, and the call after it gets the gradient without the values.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
@@ -33,11 +35,18 @@ def with_bias_gradient(biased: Tensor, bias: Tensor) -> Tensor:
     """The values of `biased`, with the gradient of `biased + bias`."""
     if is_being_recorded((biased, bias)):
         return handle_torch_function(with_bias_gradient, (biased, bias), biased, bias)  # type: ignore[no-any-return]
-    if not bias.requires_grad:
-        return biased
-    zero = bias.to(biased.dtype, copy=True)  # autocast leaves the bias wider
-    zero.detach().fill_(-0.0)  # which, unlike 0.0, changes no sum
-    return biased + zero
+    return _WithBiasGradient.apply(biased, bias) if bias.requires_grad else biased  # type: ignore[no-any-return]
+
+
+class _WithBiasGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, biased: Tensor, bias: Tensor) -> Tensor:
+        ctx.shape = bias.shape
+        return biased.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor, Tensor]:
+        return seeds[0], seeds[0].sum_to_size(ctx.shape)
 
 
 def _add_with_bias_gradient(biased: Traced, bias: Traced) -> Traced:

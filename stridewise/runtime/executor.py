@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import torch_internals as internals
+from ..autograd.binding import Backend
 from ..backends import requested_backend
 from ..kernels.runner import picker
 from .dry_run import current_dry_run
@@ -80,8 +81,15 @@ def run(name: str, schedule: Schedule, inputs: Sequence[Any], fallback: Bound) -
         return fallback(tuple(inputs))
 
 
-def takes(operands: Sequence[Any]) -> bool:
+def backend_in_effect() -> Backend:
+    """For a call that is no stage of a schedule."""
+    return current_dry_run() or requested_backend()
+
+
+def takes(operands: Sequence[Any], writes: bool = False) -> bool:
     """Whether `run` might do more with these than to fall back, so that they are worth a recording."""
+    if writes and not current_dry_run():
+        return False
     return not left_to_torch(operands) or (
         not unsupported(operands) and bool(current_dry_run() or are_shards(operands))
     )

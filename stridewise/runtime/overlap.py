@@ -11,7 +11,7 @@ from ..formula.windows import share_bytes
 
 def span(tensor: Tensor) -> int:
     """Bytes from the start of its first element to the end of its last."""
-    return extent(tensor.shape, tensor.stride()) * tensor.element_size()
+    return tensor.nbytes if tensor.is_contiguous() else extent(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
 def check_no_internal_overlap(target: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Torch calls that a recording replaces by other torch calls, which it then records."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import random
+from .lists import FOREACH, on_each
 from .random import Draw
 from .views import is_basic
 
@@ -27,6 +29,13 @@ def _assign(draw: Draw, target: Tensor, index: Any, value: Any) -> Any:
             value = value[0]
         part.copy_(value)
     return None
+
+
+def _on_each(func: Any, draw: Draw, *args: Any, **kwargs: Any) -> Any:
+    if (calls := on_each(func, args, kwargs, torch.is_grad_enabled(), lambda x: x)) is None:
+        return NotImplemented
+    results = tuple([function(*args, **kwargs) for function, args, kwargs in calls])
+    return args[0] if func.__name__.endswith("_") else results
 
 
 def _at_rest(draw: Draw, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -59,4 +68,4 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.bernoulli, Tensor.bernoulli), _without_defaults(random.bernoulli)),
     Tensor.bernoulli_: _without_defaults(lambda draw, input, p=0.5: input.copy_(random.events(draw, input, p))),
 }
-REWRITES = DRAWS | {Tensor.__setitem__: _assign}
+REWRITES = DRAWS | {Tensor.__setitem__: _assign} | {func: partial(_on_each, func) for func in FOREACH}

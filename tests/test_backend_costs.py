@@ -1,0 +1,98 @@
+"""The backend takes autocast's casts, and leaves a region that would cost more than PyTorch's operations."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import stridewise as sw
+
+from .helpers import DEVICE, compiled, randn
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+narrowed = torch.autocast(DEVICE, torch.bfloat16)
+
+
+def projections(x, scale, *weights):
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * scale
+    return [F.linear(normed, w) for w in weights]
+
+
+def of_an_input(x, scale, *weights):
+    return [x @ w for w in weights]
+
+
+def beside_a_wide_reader(x, scale, *weights):
+    h = (x * scale).sin()
+    first = h.T.T @ weights[0]
+    with torch.autocast(DEVICE, enabled=False):
+        wide = h.cumsum(0) @ weights[1]
+    h += 1
+    return [first, wide, F.linear(h, weights[2]), h]
+
+
+@pytest.mark.parametrize("count", [3, 6])
+@pytest.mark.parametrize("function", [projections, of_an_input, beside_a_wide_reader])
+def test_casts_give_eagers_results_and_add_gradients_in_fp32(function, count):
+    def outcome(function):
+        with narrowed:
+            results = function(leaves[0] * 1, *leaves[1:])
+        seeds = [torch.full_like(y, 1 / 3) for y in results]
+        return results, torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
+
+    leaves = [randn(16, 8, grad=True), randn(8, grad=True), *(randn(8, 8, grad=True) for _ in range(count))]
+    assert_close(outcome(compiled(function)), outcome(function), rtol=1e-5, atol=1e-5)
+
+
+def test_a_region_stores_only_the_half_and_only_once(launches):
+    x, weights = randn(64, 32, grad=True), [randn(32, 32, grad=True) for _ in range(3)]
+    with narrowed:
+        compiled(projections)(x, 2.0, *weights)
+    (launch,) = launches
+    assert launch.bytes == x.numel() * (4 + 2)
+
+
+def explained(function, *inputs):
+    with sw.backend("auto"):
+        return sw.explain(compiled(function), *inputs)
+
+
+def large(*shape):
+    return torch.empty(shape or (4096, 4096), device="meta", requires_grad=True)
+
+
+def test_a_region_that_would_save_far_more_is_left():
+    explanation = explained(lambda *xs: sum(x.cumsum(0) for x in xs).sin().cumsum(0), *(large() for _ in range(5)))
+    assert "it would save more for the backward" in str(explanation) and not explanation.forward_bytes
+    assert explanation.compiled_peak_bytes <= explanation.eager_peak_bytes * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.exp(),
+        lambda x, y: (x + y).sqrt(),
+        lambda x, y: x.softmax(0),
+        lambda x, y: x[:, :7].exp(),
+        lambda x, y: torch.cat([x, y]),
+        lambda x, y: x.sum(0).sin(),
+        lambda x, y: (x.mean(0) + y.mean(1)).exp(),
+        lambda x, y: F.linear(x, y, y[0]).relu(),
+    ],
+)
+def test_no_graph_clearly_moves_more_than_it_did(function):
+    explanation = explained(function, large(), large())
+    assert explanation.compiled_bytes <= 1.1 * explanation.eager_bytes
+
+
+@pytest.mark.gpu
+def test_a_region_that_is_left_gives_the_same_results(launches):
+    def function(x, w, b, *others):
+        return sum((y.cumsum(0) for y in others), F.linear(x, w, b)).sin().cumsum(0).sum()
+
+    leaves = [randn(8, 8, grad=True), randn(8, 8, grad=True), randn(8, grad=True)]
+    leaves += [randn(8, 8, grad=True) for _ in range(4)]
+    with sw.backend("auto"):
+        assert_close(*(torch.autograd.grad(f(*leaves), leaves) for f in (compiled(function), function)))
+    assert not launches
