@@ -47,7 +47,7 @@ def _batches(options: argparse.Namespace) -> list[tuple[list[Job], dict[str, str
         return [(training_steps(models, options.tiny) + rows[: len(names)] + overheads + rows[len(names) :], {})]
     checks: list[Job] = [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
     checks += [TrainingStep(name, way, "cpu", tiny=True) for name in models for way in (BACKEND, OURS, "eager")]
-    counts: list[Job] = [CountedStep(name) for name in models]
+    counts: list[Job] = [CountedStep(name) for name in models if NETWORKS[name].has_backward]
     counts += [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
     return [(checks, {"TRITON_INTERPRET": "1"}), (counts, {"TRITON_INTERPRET": "0"})]
 

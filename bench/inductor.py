@@ -1,10 +1,11 @@
 """`torch.compile` as a peer, at its best. The benchmark's private torch APIs are here."""
 
-import types
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stridewise.dynamo.allowance import with_own_code
 
 from .cases import Function
 
@@ -18,9 +19,14 @@ def compiled_afresh(function: Function, fullgraph: bool = True) -> Function:
     def call(*inputs: Tensor, **named: Tensor) -> Any:
         return function(*inputs, **named)
 
-    fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    fresh = with_own_code(call)
     # A choice of kernel that was made on a busy GPU must not be stored.
     return torch.compile(fresh, dynamic=False, fullgraph=fullgraph, options={"autotune_local_cache": False})
+
+
+def tracing_checkpoints() -> Any:
+    """A context in which Dynamo traces a checkpoint that has side effects, as transformers' layers do."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
 def forget_tuning() -> None:

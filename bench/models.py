@@ -13,7 +13,7 @@ from torch import Tensor
 
 import stridewise as sw
 
-from .inductor import compiled_afresh, forget_tuning
+from .inductor import compiled_afresh, forget_tuning, tracing_checkpoints
 from .networks import NETWORKS, build
 from .rows import COMPILED, OURS
 from .timing import Step, call_time, empty_disk_caches, peak_bytes
@@ -25,7 +25,7 @@ _STEP_BYTES = 4 << 30
 
 def training_steps(models: Sequence[str], tiny: bool) -> list[Job]:
     """By implementation, since a wave of jobs waits for its slowest compiler."""
-    with_liger = [name for name in models if name == "Llama" and importlib.util.find_spec("liger_kernel")]
+    with_liger = [name for name in models if name.startswith("Llama") and importlib.util.find_spec("liger_kernel")]
     ways = {BACKEND: models, "eager": models, COMPILED: models, "Liger": with_liger, OURS: models}
     return [TrainingStep(name, way, "cuda", tiny) for way, names in ways.items() for name in names]
 
@@ -77,7 +77,8 @@ class TrainingStep(Job):
                 sw.accelerate() if accelerates else contextlib.nullcontext() as self.accelerated,
             ):
                 loss = loss_of(run)
-            torch.autograd.grad(loss, parameters, allow_unused=True)
+            if loss.requires_grad:
+                torch.autograd.grad(loss, parameters, allow_unused=True)
             return loss.detach()
 
         return step
@@ -88,8 +89,9 @@ class TrainingStep(Job):
 
             apply_liger_kernel_to_llama(model=model)
         if self.implementation == COMPILED:
+            self.caches.enter_context(tracing_checkpoints())
             return compiled_afresh(model, fullgraph=False)
-        return _with_our_backend(model) if self.implementation == BACKEND else model
+        return _with_our_backend(self.model, model) if self.implementation == BACKEND else model
 
     def measure(self) -> list[Record]:
         with self.caches:
@@ -121,13 +123,15 @@ class CountedStep(Job):
     def prepare(self) -> None:
         model, loss_of = build(self.model, "meta")
         with sw.backend("auto"):
-            explanation = sw.explain(loss_of, _with_our_backend(model))
+            explanation = sw.explain(loss_of, _with_our_backend(self.model, model))
         self.counts = {"bytes": explanation.compiled_bytes, "eager_bytes": explanation.eager_bytes}
 
     def measure(self) -> list[Record]:
         return [{"kind": "counted model", "model": self.model, **self.counts}]
 
 
-def _with_our_backend(model: torch.nn.Module) -> Any:
+def _with_our_backend(name: str, model: torch.nn.Module) -> Any:
     torch.compiler.reset()  # other models count towards Dynamo's recompile limit
+    if NETWORKS[name].is_checkpointed:
+        return sw.compile(model)
     return torch.compile(model, backend="stridewise", dynamic=False)

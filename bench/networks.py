@@ -17,6 +17,8 @@ class Network(NamedTuple):
     has_drop_ins: bool = False
     is_second_order: bool = False
     needs: str = "torch"
+    is_checkpointed: bool = False  # so that it is compiled as a trainer needs it
+    has_backward: bool = True
 
 
 def _language_model(name: str, task: str, **settings: Any) -> Network:
@@ -32,6 +34,40 @@ def _language_model(name: str, task: str, **settings: Any) -> Network:
         return model, lambda run: run(input_ids=tokens, labels=tokens).loss
 
     return Network(build, needs="transformers")
+
+
+def _fine_tuned(network: Network) -> Network:
+    """As trainers run it: fp32 weights, bf16 autocast and checkpointing."""
+
+    def build(tiny: bool, layers: Any) -> Built:
+        model, loss = network.build(tiny, layers)
+        model.gradient_checkpointing_enable()  # type: ignore[operator]
+        device = torch.get_default_device().type
+        return model, torch.autocast("cpu" if device == "meta" else device, torch.bfloat16)(loss)
+
+    return network._replace(build=build, dtype=torch.float32, is_checkpointed=True)
+
+
+class _Update(nn.Module):
+    """AdamW with its defaults, and an average of the weights."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*(x for _ in range(depth) for x in (nn.Linear(width, width), nn.LayerNorm(width))))
+        self.weights = list(self.layers.parameters())
+        self.optimizer, self.averages = torch.optim.AdamW(self.weights), [torch.zeros_like(x) for x in self.weights]
+        for x in self.weights:
+            x.grad = torch.randn_like(x)
+
+    @torch.no_grad()
+    def forward(self) -> Tensor:
+        self.optimizer.step()
+        torch._foreach_lerp_(self.averages, self.weights, 0.1)  # type: ignore[arg-type]
+        return self.averages[-2].mean()
+
+
+def _optimizer(tiny: bool, _: Any) -> Built:
+    return _Update(*((8, 1) if tiny else (2048, 12))), lambda run: run()
 
 
 def _convnext(tiny: bool, _: Any) -> Built:
@@ -103,6 +139,8 @@ def _size_of(result: Tensor) -> Tensor:
 
 _ALL = {
     "Llama": _language_model("llama", "CausalLM", num_key_value_heads=2),
+    "Llama, fine-tuning": _fine_tuned(_language_model("llama", "CausalLM", num_key_value_heads=2)),
+    "optimizer": Network(_optimizer, torch.float32, has_backward=False),
     "physics-informed network": Network(_burgers, torch.float32, is_second_order=True),
     "force field": Network(_force_field, torch.float32, is_second_order=True),
     "GPT-2": _language_model(

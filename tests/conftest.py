@@ -6,6 +6,7 @@
 import functools
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -98,6 +99,16 @@ def fresh_dynamo():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def one_fresh_process(monkeypatch):
+    """For a trainer. Accelerate's settings are global, and some are written to the environment."""
+    state, transformers = pytest.importorskip("accelerate.state"), pytest.importorskip("transformers")
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", int(torch.cuda.is_available()))  # not DataParallel
+    with mock.patch.dict(os.environ):
+        yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

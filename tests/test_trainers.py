@@ -1,8 +1,6 @@
 """A few steps under each trainer with `sw.compile`, beside the eager twin. They need the `dev` extra's libraries."""
 
 import copy
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +12,10 @@ import stridewise as sw
 from .architectures import build
 from .helpers import DEVICE
 
-pytestmark = [pytest.mark.usefixtures("fresh_dynamo"), pytest.mark.filterwarnings("error:sw.compile")]
+pytestmark = [
+    pytest.mark.usefixtures("fresh_dynamo", "one_fresh_process"),
+    pytest.mark.filterwarnings("error:sw.compile"),
+]
 
 STEPS = 3
 WORDS = [f"w{number}" for number in range(60)]
@@ -107,16 +108,6 @@ def with_lightning(model, folder):
     trainer = lightning.Trainer(accelerator=DEVICE, devices=1, max_epochs=1, default_root_dir=folder, **quiet)
     trainer.fit(task, torch.utils.data.DataLoader(torch.randint(3, 64, (2 * STEPS, 10)), 2))
     return losses
-
-
-@pytest.fixture(autouse=True)
-def one_fresh_process(monkeypatch):
-    """Accelerate's settings are global, and trainers write some to the environment."""
-    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", int(DEVICE == "cuda"))  # two would mean DataParallel
-    state = pytest.importorskip("accelerate.state")
-    with mock.patch.dict(os.environ):
-        yield
-    state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.mark.parametrize(
