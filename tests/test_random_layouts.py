@@ -9,6 +9,7 @@ import torch
 import stridewise as sw
 from stridewise.kernels import compiler
 from stridewise.models import explanation
+from stridewise.runtime import traffic
 
 from .helpers import assert_equal, check_against_float64, positive
 
@@ -81,7 +82,7 @@ def drawn(feature, seed, function):
 def test_values_and_gradients(monkeypatch, launches, feature, seed):
     # On a small GPU, tensors of this size are summed in loops as long as those of real ones on a large GPU.
     multiprocessors = 4 if seed % 2 else 132
-    monkeypatch.setattr(explanation, "H100_MULTIPROCESSORS", multiprocessors)
+    monkeypatch.setattr(traffic, "H100_MULTIPROCESSORS", multiprocessors)
     monkeypatch.setattr(compiler, "multiprocessors", lambda device: multiprocessors)
     inputs = [x.detach().requires_grad_() for x in drawn(feature, seed, fused)]
     (output,), _ = check_against_float64(fused, expression, inputs)
