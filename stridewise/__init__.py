@@ -40,7 +40,7 @@ from .ops.binary import (
 )
 from .ops.gates import glu, gru_gates, lstm_gates
 from .ops.linear import linear
-from .ops.losses import cross_entropy
+from .ops.losses import cross_entropy, linear_cross_entropy
 from .ops.norms import layer_norm, rms_norm
 from .ops.slices import activate_slices, activate_slices_
 from .ops.softmax import log_softmax, softmax
@@ -79,6 +79,7 @@ __all__ = [
     "heaviside_",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "logistic",
     "logistic_",

@@ -9,6 +9,8 @@ from contextvars import ContextVar
 
 import torch
 
+from . import torch_internals as internals
+
 _NAMES = ("auto", "triton", "eager")
 
 
@@ -43,6 +45,12 @@ def backend(name: str) -> Iterator[None]:
         yield
     finally:
         _requested.reset(token)
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be the first or the second run of a checkpoint, of either kind."""
+    in_a_function = not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+    return in_a_function or internals.saved_tensor_hooks_active() or internals.is_in_a_backward()
 
 
 def resolve(requested: str, device: torch.device) -> tuple[str, str]:

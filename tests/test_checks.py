@@ -128,3 +128,12 @@ def test_running_statistics_that_need_a_gradient_get_it(backend):
     x, mean, variance = randn(3, 2), randn(2, grad=True), tensor([1.0, 4.0])
     (gradient,) = torch.autograd.grad(sw.fuse(F.batch_norm)(x, mean, variance).sum(), mean)
     assert_close(gradient, -3 / (variance + 1e-5).sqrt())
+
+
+@pytest.mark.skipif(REAL_GPU, reason="a failed assertion leaves a real GPU unusable")
+@pytest.mark.parametrize("width", [5, 40_000])
+@pytest.mark.parametrize("beyond", [-1, 0, 2**32 + 1])
+def test_a_gather_out_of_bounds_fails(backend, width, beyond):
+    index = tensor([[0], [beyond or width], [1]])
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        sw.fuse(lambda x, index: x.exp().gather(1, index))(randn(3, width), index).cpu()

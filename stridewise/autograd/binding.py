@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -33,14 +33,17 @@ class Runner(NamedTuple):
 _runners: Section[Runner] = Section(4)
 
 
-def runner_for(call: Call, operands: Sequence[Operand], backend: Backend) -> Runner:
-    """One that returns new outputs."""
+def runner_for(
+    call: Call, operands: Sequence[Operand], backend: Backend, given_outputs: tuple[int, ...] = ()
+) -> Runner:
+    """See `bind_call` for the given outputs."""
     if not isinstance(backend, str):
         return Runner(call, backend, partial(_pretend, call, backend))
     if (signatures := signature(operands)) is None:
-        return Runner(call, backend, bind_call(call, operands, backend))
+        return Runner(call, backend, bind_call(call, operands, backend, given_outputs))
     key = call, backend, signatures
-    return _runners.find(key) or _runners.put(key, Runner(call, backend, bind_call(call, operands, backend)))
+    found = _runners.find(key)
+    return found or _runners.put(key, Runner(call, backend, bind_call(call, operands, backend, given_outputs)))
 
 
 def bind_call(call: Call, operands: Sequence[Operand], backend: str, given_outputs: tuple[int, ...] = ()) -> Run:
@@ -61,4 +64,8 @@ def _run_sharing(sources: Sequence[tuple[int, bool]], run: Run, operands: tuple[
 
 def _pretend(call: Call, pretender: Pretender, operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
     pretender.note_launch(call, operands)
-    return tuple(torch.empty_strided(y.shape, y.strides, dtype=y.dtype, device=call.device) for y in call.outputs)
+    given: Any = operands[len(call.inputs) :]
+    new = (
+        torch.empty_strided(y.shape, y.strides, dtype=y.dtype, device=call.device) for y in call.outputs[len(given) :]
+    )
+    return *given, *new

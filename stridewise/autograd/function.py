@@ -3,7 +3,7 @@
 Every wrapper and backend saves the same tensors in the same order: checkpointing matches them by position.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,21 +127,26 @@ def _backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
     if bound := is_plain and (_find_first_derivative(recipe, given) or _bind_first_derivative(recipe, given)):
         operands, run, results = bound
         return results((*given, *run(operands(given)), None))  # type: ignore[no-any-return]
-    handles = dict(sorted(vars(ctx).pop("handles", {}).items()))  # see apart.py
-    derivative, indices = _derivative(recipe, given, tuple(handles))
-    pool = {index: given[nth] for index, nth in indices.items()}
-    pool.update(enumerate(handles.values(), max(pool) + 1))
-    return *_evaluate(derivative, pool, recipe.backend), None
+    indices = _derivative(recipe, given)[1]
+    pool = [given[indices[index]] if index in indices else None for index in range(max(indices) + 1)]
+    return *pull_back_call(recipe.call, recipe.wanted, pool, vars(ctx).pop("handles", {}), recipe.backend), None
 
 
-def _derivative(
-    recipe: _Recipe, given: Sequence[Any], with_handles: tuple[int, ...] = ()
-) -> tuple[Derivative, dict[int, int]]:
+def pull_back_call(
+    call: Call, wanted: Flags, pool: Sequence[Any], handles: Mapping[int, Tensor], backend: Backend
+) -> list[Tensor | None]:
+    """The gradients of a call's inputs, from those, its outputs and the seeds. See apart.py for the handles."""
+    seeded = tuple([seed is not None for seed in pool[-len(call.outputs) :]])
+    derivative = gradients(call, wanted, seeded, *sorted(handles))
+    return _evaluate(derivative, [*pool, *(handles[output] for output in sorted(handles))], backend)
+
+
+def _derivative(recipe: _Recipe, given: Sequence[Any]) -> tuple[Derivative, dict[int, int]]:
     """`given` has the saved numbers, the saved tensors and the seeds. Also returns where each item of the pool is."""
     call = recipe.call
     first_seed, count = len(call.inputs) + len(call.outputs), len(call.outputs)
     indices = (*recipe.numbers, *recipe.tensors, *range(first_seed, first_seed + count))
-    derivative = gradients(call, recipe.wanted, tuple([seed is not None for seed in given[-count:]]), *with_handles)
+    derivative = gradients(call, recipe.wanted, tuple([seed is not None for seed in given[-count:]]))
     return derivative, {index: nth for nth, index in enumerate(indices)}
 
 
@@ -167,10 +172,9 @@ def _nothing(operands: tuple[Any, ...], /) -> tuple[Tensor, ...]:
     return ()
 
 
-def _evaluate(derivative: Derivative, pool: dict[int, Any], backend: Backend) -> list[Tensor | None]:
+def _evaluate(derivative: Derivative, pool: list[Any], backend: Backend) -> list[Tensor | None]:
     if derivative.call:
-        outputs = apply(derivative.call, [pool[index] for index in derivative.operands], backend)
-        pool.update(enumerate(outputs, max(pool) + 1))
+        pool += apply(derivative.call, [pool[index] for index in derivative.operands], backend)
     return [None if index is None else pool[index] for index in derivative.results]
 
 
@@ -234,7 +238,7 @@ class _Transformable(Function):
         recipe, tensors = ctx.state[0], iter(ctx.saved_tensors)
         pool = [next(tensors) if item is None else item for item in ctx.pool]
         derivative = tangents(recipe.call, tuple(seed is not None for seed in seeds[:-1]))
-        return tuple(_evaluate(derivative, dict(enumerate([*pool, *seeds[:-1]])), recipe.backend))
+        return tuple(_evaluate(derivative, [*pool, *seeds[:-1]], recipe.backend))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:

@@ -35,6 +35,8 @@ _calls: Section[Call] = Section(1)
 
 def take_bias_gradient(node: Node, buffer: Buffer, masks: Container[Node]) -> None:
     """If the node is a dense layer. `masks` may read its result too, through `before_bias_gradient`."""
+    if role(node) is Role.COMPUTES:  # a head, which does this itself
+        return
     if node.target is functional.linear and len(node.args) + len(node.kwargs) == 3 and len(node.args) >= 2:
         *factors, bias = (*node.args, *node.kwargs.values())
     elif function_of(node) in (torch.addmm, Tensor.addmm) and len(node.args) == 3 and not node.kwargs:

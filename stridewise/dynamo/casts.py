@@ -40,7 +40,8 @@ def add_casts(graph: Graph) -> None:
 
 
 def _cast_operands(node: Node) -> Iterator[Node]:
-    if function_of(node) in _CASTING and is_ordinary(result := example(node)) and result.dtype in HALVES:
+    is_product = function_of(node) in _CASTING and role(node) is Role.READS  # a region casts its own
+    if is_product and is_ordinary(result := example(node)) and result.dtype in HALVES:
         for x in dict.fromkeys(x for x in node.args[:_CAST_ARGUMENTS] if isinstance(example(x), Tensor)):
             like = example(x)
             is_cached = like.is_leaf and like.requires_grad  # autocast keeps its cast of a weight

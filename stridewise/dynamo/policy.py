@@ -6,13 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .. import torch_internals as internals
-from ..backends import requested_backend, resolve
-
-
-def may_be_recomputed() -> bool:
-    """Whether this may be the first or the second run of a checkpoint, of either kind."""
-    in_a_function = not internals.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-    return in_a_function or internals.saved_tensor_hooks_active() or internals.is_in_a_backward()
+from ..backends import may_be_recomputed, requested_backend, resolve
 
 
 class Policy(NamedTuple):

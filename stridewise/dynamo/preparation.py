@@ -18,6 +18,7 @@ from .casts import add_casts
 from .draws import as_in_fuse
 from .dropout import split_dropout
 from .foreach import take_lists_apart
+from .heads import take_heads
 from .memory import aliased_inputs, buffers
 from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, retarget
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
@@ -34,6 +35,7 @@ def prepare(graph: Graph, may_update: bool) -> None:
     take_lists_apart(graph)
     _drop_unused(graph)
     _write_to_copies(graph)
+    take_heads(graph)
     add_casts(graph)
     for node in list(graph.nodes):
         _add_seed(node)

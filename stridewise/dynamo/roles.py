@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from .. import torch_internals as internals
 from ..cache import Section
+from ..formula.heads import product
 from ..fusion.builder import Builder
 from ..fusion.independent import KEEPS_STATISTICS, surely_written
 from ..fusion.recording import begin
@@ -45,6 +46,7 @@ class Verdict(NamedTuple):
 _UNKNOWN = "it is not among the operations that fuse"
 _HAS_EFFECTS = "it may write to a tensor or have other effects"
 DRAWN_BY_PYTORCH = Verdict(Role.READS, "it draws random numbers, which must be PyTorch's")
+PRODUCT = Verdict(Role.READS, "it is a matrix product, of which more than statistics of rows is used")
 _verdicts: Section[Verdict] = Section(1)
 
 
@@ -175,6 +177,8 @@ def _recorded(body: RegionBody, values: list[Any], count: int, may_draw: bool) -
             return Verdict(Role.READS, _UNKNOWN)
         built = Builder(recording.node, recording.inputs, recording.grad)
         graph, roots = built.graph, [built.values[y.slot].root for y in results]  # type: ignore[attr-defined]
+        if any(step.op == "torch" and step.detail.function is product for step in graph.steps):
+            return PRODUCT
         if any(step.op == "torch" for step in graph.steps):
             return Verdict(Role.READS, "it has an empty tensor or arguments that no kernel takes")
         if any(root is not built.values[len(seeds)].root for root in graph.written):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..runtime.dry_run import DryRun, dry_running
-from ..runtime.traffic import Meter, backward_from, plans_of
+from ..runtime.traffic import COMPUTE_BOUND, Meter, backward_from, plans_of
 from .saved import faked, watching_saved
 
 _MORE_BYTES = 1.1  # than PyTorch moves
@@ -36,7 +36,12 @@ def reason_against(ours: Callable[..., Any], pytorchs: Callable[..., Any], opera
 
 
 def _cost(function: Callable[..., Any], operands: Sequence[Any]) -> _Cost:
-    with dry_running(dry_run := DryRun()), internals.faking(), watching_saved() as saved_storages, Meter() as meter:
+    with (
+        dry_running(dry_run := DryRun()),
+        internals.faking(),
+        watching_saved() as saved_storages,
+        Meter(COMPUTE_BOUND) as meter,
+    ):
         fakes = list(map(faked, operands))
         results: Sequence[Tensor] = function(*fakes)
         # A weight stays in memory whoever saves it, and so does a single number.

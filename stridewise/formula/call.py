@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import number_dtype
-from .graph import INDEX, Formula, Number
+from .graph import INDEX, Formula, Graph, Number
 from .shapes import Shape, statistics_shape
 from .windows import Walk, Window
 
@@ -127,6 +127,22 @@ class Call:
 
         indices = {(INDEX, nth) for nth, walk in enumerate(self.indices) if any(walk.strides[d] for d in self.reduced)}
         return Varying(moving(self.inputs) | indices, moving(self.outputs)) if self.reduced else Varying()
+
+
+def loading_first(call: Call, overwritten: Sequence[int]) -> Call:
+    """With a barrier before the stores of these outputs, which go over inputs.
+
+    The thread that stores an element need not be one that loads it. A lone elementwise value waits for its load anyway.
+    """
+    formula = call.formula
+    if not overwritten or (not call.reduced and sum(map(len, formula.results)) == 1):
+        return call
+    graph = Graph()
+    values = graph.copy(formula, lambda *_: None)
+    results = [[values[step] for step in steps] for steps in formula.results]
+    first = results[overwritten[0]]
+    first[0] = first[0].apply("after_loads")  # a kernel computes all of a tile's results before it stores any
+    return replace(call, formula=graph.finish(results))
 
 
 def resized(shape: Shape, dim: int, size: int) -> Shape:

@@ -47,8 +47,4 @@ def _differentiated(graph: TensorGraph, results: Sequence[Traced]) -> set[int]:
     """The steps through which the results and the writes pass a gradient."""
     written = (write.value for _, write in graph.writes if write.is_tracked)
     tracked = (x for x in (*results, *written) if all(view.is_tracked for view in x.views))
-    steps = {x.as_view_of_root().step for x in tracked if not x.root.is_input}
-    for index in reversed(range(len(graph.steps))):
-        if index in steps and graph.steps[index].passes_gradients:
-            steps.update(graph.arguments(index))
-    return steps
+    return graph.differentiated(x.as_view_of_root().step for x in tracked if not x.root.is_input)

@@ -22,6 +22,7 @@ from ..tensors.graph import (
     as_written,
 )
 from .grouping import grouped
+from .heads import summed_rows, with_heads
 from .histories import Histories
 from .rounding import Rounding, rounding_for
 from .scheduling import Task, scheduled
@@ -59,8 +60,11 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
     first = next((y for y in outputs if not graph.depth(y.step)), None)
     finals = [x.as_view_of_root(nth) for x, nth in zip(wanted, tensors, strict=True)]
     rounding = Rounding() if uses.is_one_operation else rounding_for(graph, (y.step for y in finals))
+    summed = summed_rows(graph, [y.step for y in finals])
     while True:
         lowering = _Lowering(graph, histories, rounding, saves_activations, uses._replace(overwritable=overwritable))
+        if summed is not None:
+            lowering.splits.add(summed, "gives the terms of a sum")
         for alike, reduced in groups:
             origin = graph.described[computed[alike[0].result or 0].current.index].origin
             why = _READS_A_RESULT if graph.depth(alike[0].step) else _OTHER_SHAPE if alike[0] != first else None
@@ -71,6 +75,7 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
         stored = (y.step for y in (*finals, *lowering.joined_parts))
         if not lowering.joined_parts or rounding == (rounding := rounding_for(graph, stored)):
             break
+    tasks = with_heads(tasks, sources, summed, len({y.step for y in finals if graph.history(y.step)}) == 1)
     return scheduled(graph, tasks, sources, results, uses.exposed, uses.constant)
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..autograd.unread import with_unread
 from ..formula.call import Call
+from ..formula.heads import Head, product
+from ..runtime.heads import HeadStage, ProductStage
 from ..runtime.schedule import Schedule, ScheduledWrite
 from ..runtime.stages import KernelStage, Stage, TorchStage
 from ..runtime.writes import CopyIn
@@ -21,7 +23,7 @@ _FOR_A_LATER_STAGE = "a later kernel reads the old values of a tensor that is wr
 class Task(NamedTuple):
     """A stage before its values have pool indices."""
 
-    work: Call | Callable[..., Tensor]
+    work: Call | Head | Callable[..., Tensor]
     operands: tuple[Source, ...]
     outputs: tuple[StoredTensor, ...]
     reason: str | None = None
@@ -56,6 +58,10 @@ def scheduled(
         pool.update(zip(made, outputs, strict=True))
         if isinstance(work, Call):
             stages.append(KernelStage(operands, outputs, work.prepared(), reason=reason))
+        elif isinstance(work, Head):
+            stages.append(HeadStage(operands, outputs, work, reason=reason, takes_shards=False))
+        elif work is product:
+            stages.append(ProductStage(operands, outputs, work, reason=reason))
         elif work is as_written:
             stages.append(CopyIn(operands, outputs, tuple(values[operands[0]].values())))
         else:  # the zeros of `with_unread` would be plain tensors among shards
@@ -102,13 +108,14 @@ def _with_copies(schedule: Schedule, exposed: Collection[int], constant: Collect
                     stage = copying
                 else:
                     operands[position] = cloned(operands[position], _FOR_THE_BACKWARD)
+        may_be_a_view = not stage.calls and not isinstance(stage, ProductStage)
         if isinstance(stage, CopyIn):
             stale = (index for index in aliases[operands[0]] if last_reads.get(index, -1) > nth)
             old_values |= {index: cloned(index, _FOR_A_LATER_STAGE) for index in stale}
-        elif not stage.calls and operands and operands[0] in aliases:  # PyTorch may give a view of it
+        elif may_be_a_view and operands and operands[0] in aliases:
             aliases[operands[0]].append(stage.outputs[0])
             aliases[stage.outputs[0]] = aliases[operands[0]]
-        if not stage.calls and not unsafe.isdisjoint(operands[:1]):
+        if may_be_a_view and not unsafe.isdisjoint(operands[:1]):
             unsafe.update(stage.outputs)
         if not varying.isdisjoint(operands):
             varying.update(stage.outputs)

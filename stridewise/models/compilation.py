@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from .. import torch_internals as internals
+from ..backends import may_be_recomputed
 from ..dynamo.allowance import with_own_code
 from ..dynamo.entry import compile_graph, compiled_weights
-from ..dynamo.policy import may_be_recomputed
 from ..runtime.dry_run import current_dry_run, is_traced_by_others
 from .attaching import attach_forward
 from .decorators import Function, inside_decorators

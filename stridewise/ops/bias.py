@@ -11,8 +11,7 @@ from torch.overrides import handle_torch_function
 
 from .. import torch_internals as internals
 from ..fusion.builtin import is_being_recorded
-from ..tensors.graph import Traced
-from ..tensors.torch_ops.elementwise import cast, emit
+from ..tensors.torch_ops import products
 from ..tensors.torch_ops.spellings import KNOWN, Spelling
 
 _ORDINARY = (*internals.ORDINARY_TYPES, internals.FakeTensor)
@@ -49,9 +48,4 @@ class _WithBiasGradient(torch.autograd.Function):
         return seeds[0], seeds[0].sum_to_size(ctx.shape)
 
 
-def _add_with_bias_gradient(biased: Traced, bias: Traced) -> Traced:
-    total = emit("add", biased, cast(bias, biased.meta.dtype))
-    return Traced(biased.graph, biased.meta, biased.value.widen().apply("attach", total.value))
-
-
-KNOWN[with_bias_gradient] = Spelling(_add_with_bias_gradient, passes_numbers=False)
+KNOWN[with_bias_gradient] = Spelling(products.with_bias_gradient, passes_numbers=False)

@@ -91,8 +91,8 @@ class _Planner:
             apart = [nth for nth, (port, _) in enumerate(work.outputs) if port.tensor == worst]
             if others := [nth for nth in range(len(work.outputs)) if nth not in apart]:
                 # No tile sums this output together with the others. A pass of its own is cheaper than large scratch.
-                self._add_map(work.only(others))
-                return self._add_map(work.only(apart))
+                self._add_map(work.only(apart))  # first, since the others may overwrite what it reads
+                return self._add_map(work.only(others))
         self._launch(formula, work.scalars, space, tiling)
 
     def _add_reductions(self, work: Work) -> None:

@@ -66,7 +66,7 @@ def run(name: str, schedule: Schedule, inputs: Sequence[Any], fallback: Bound) -
 
     def watch(stage: Stage, operands: Sequence[Any]) -> Outputs:
         assert dry_run
-        dry_run.note(name, operands, stage.calls, stage.reason)
+        dry_run.note(name, stage.inputs_of_the_call(operands), stage.calls, stage.reason)
         return operands[:1] if isinstance(stage, WritingStage) else stage.apply(operands, dry_run)
 
     with torch.set_grad_enabled(torch.is_grad_enabled() or schedule.enables_grad):

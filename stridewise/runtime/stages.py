@@ -56,6 +56,10 @@ class Stage(abc.ABC):
         """The call that autograd records and the one that is launched, whose bytes `explain` counts."""
         return None
 
+    def inputs_of_the_call(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """In a dry run."""
+        return operands
+
 
 @dataclass(frozen=True, eq=False)
 class TorchStage(Stage):

@@ -1,6 +1,5 @@
 """Writes to a schedule's inputs: the checks, which all come first, and the stages that make them."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +14,7 @@ from ..autograd.binding import Backend, Runner, bind_call
 from ..autograd.derivatives import saving
 from ..autograd.function import write_differentiably
 from ..backends import resolve
-from ..formula.call import Call
-from ..formula.graph import Graph
+from ..formula.call import Call, loading_first
 from .overlap import any_share_memory, check_no_internal_overlap, span
 from .schedule import Schedule, ScheduledWrite, take_views
 from .stages import Bound, KernelStage, Outputs, Stage
@@ -157,7 +155,7 @@ def _storing_directly(schedule: Schedule, targets: Sequence[Tensor], backend: st
             own_writes = {y: unmade[value] for y, value in enumerate(stage.outputs) if value in unmade}
             if writes := {y: x for y, x in own_writes.items() if _can_store(stage, y, x, readers[x.input_index])}:
                 made.update(stage.outputs[y] for y in writes)
-                call = _loading_first(stage.call, [y for y, x in writes.items() if x.input_index in stage.operands])
+                call = loading_first(stage.call, [y for y, x in writes.items() if x.input_index in stage.operands])
                 operands = (*stage.operands, *(write.input_index for write in writes.values()))
                 stages[nth] = StoreIn(operands, stage.outputs, tuple(writes.values()), call, tuple(writes))
         elif isinstance(stage, CopyIn):
@@ -174,19 +172,3 @@ def _can_store(stage: KernelStage, output: int, write: ScheduledWrite, readers: 
         return not readers
     is_statistic = call.reduced and (output, 0) not in call.varying.outputs
     return not (write.views or is_statistic or any(spec.windows != call.outputs[output].windows for spec in reads))
-
-
-def _loading_first(call: Call, overwritten: Sequence[int]) -> Call:
-    """With a barrier before the stores of these outputs, which go over inputs.
-
-    The thread that stores an element need not be one that loads it. A lone elementwise value waits for its load anyway.
-    """
-    formula = call.formula
-    if not overwritten or (not call.reduced and sum(map(len, formula.results)) == 1):
-        return call
-    graph = Graph()
-    values = graph.copy(formula, lambda *_: None)
-    results = [[values[step] for step in steps] for steps in formula.results]
-    first = results[overwritten[0]]
-    first[0] = first[0].apply("after_loads")  # a kernel computes all of a tile's results before it stores any
-    return dataclasses.replace(call, formula=graph.finish(results))

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -367,6 +367,14 @@ class TensorGraph(Graph):
     def history(self, index: int) -> frozenset[int]:
         """The inputs to which PyTorch would pass a step's gradient."""
         return self._facts_of(index).history
+
+    def differentiated(self, results: Iterable[int], avoiding: int | None = None) -> set[int]:
+        """These steps, and those to which they pass a gradient without going through that one."""
+        steps = set(results)
+        for index in reversed(range(len(self.steps))):
+            if index in steps and index != avoiding and self.steps[index].passes_gradients:
+                steps.update(self.arguments(index))
+        return steps
 
     def replacing(self, old: Value, new: Value) -> Value:
         """PyTorch gives a value that is overwritten a gradient of zeros."""

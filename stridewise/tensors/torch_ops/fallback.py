@@ -39,7 +39,7 @@ def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *
     has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
     if device.type in tensors[0].graph.autocast and not has_dtype and internals.has_autocast(autocast_as, device.type):
         dtype = tensors[0].graph.autocast[device.type] if autocast_as in _NARROWED_BY_AUTOCAST else torch.float32
-        args, kwargs = tuple(_autocast(x, dtype) for x in args), {key: _autocast(x, dtype) for key, x in kwargs.items()}
+        args, kwargs = tuple(autocast(x, dtype) for x in args), {key: autocast(x, dtype) for key, x in kwargs.items()}
     try:
         require(not any(0 in x.meta.shape for x in tensors))
         return define(*args, **kwargs)
@@ -49,16 +49,16 @@ def ours_or_torchs(define: Callable[..., Any], autocast_as: str, func: Any, /, *
 
 
 def raise_torchs_error(join: Callable[..., Tensor], metas: Sequence[Meta], dim: int) -> NoReturn:
-    join([*map(_probe, metas)], dim)
+    join([*map(probe, metas)], dim)
     raise Unknown(f"`{join.__name__}` of these shapes")
 
 
-def _probe(meta: Meta) -> Tensor:
+def probe(meta: Meta) -> Tensor:
     """One element on the CPU, since the errors for tensors without data are worded differently."""
     return torch.zeros((), dtype=meta.dtype, device="cpu").expand(meta.shape)
 
 
-def _autocast(x: Any, dtype: torch.dtype) -> Any:
+def autocast(x: Any, dtype: torch.dtype) -> Any:
     return cast(x, dtype) if isinstance(x, Traced) and x.meta.dtype in {*HALVES, torch.float32} - {dtype} else x
 
 
@@ -68,7 +68,7 @@ def _left_to_torch(func: Any, values: Sequence[Any], keywords: tuple[str, ...], 
     tensors = [x for x in values if isinstance(x, Traced)]
     call = functools.partial(_call, func, [Traced if isinstance(x, Traced) else x for x in values], keywords)
     try:
-        probed = call(None, *(_probe(x.meta) for x in tensors))
+        probed = call(None, *(probe(x.meta) for x in tensors))
     except TypeError as error:
         raise BadArguments(*error.args) from None
 

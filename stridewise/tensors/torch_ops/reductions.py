@@ -9,11 +9,14 @@ from ...formula import reductions
 from ...formula.activations import primitive
 from ...formula.dtypes import HALVES, SUPPORTED, compute_dtype, floating
 from ...formula.graph import Value
+from ...formula.shapes import broadcasts_to
 from ..errors import Unknown
 from ..graph import Traced
 from .elementwise import cast, emit, like
 from .fallback import require
 from .rows import Rows
+
+_NOT_ONE_OF_EACH = "a `gather` that does not take one element from each row"
 
 
 def rows_along(input: Traced, dim: Any) -> Rows:
@@ -86,6 +89,36 @@ def position(op: str, input: Traced, dim: int | None = None, keepdim: bool = Fal
     require(input.meta.dtype != torch.bool)
     rows = rows_along(input, dim)
     return rows.reduced(_winners(op, rows, _in_dtype(input, None)[0])[2], torch.int64, keepdim)
+
+
+def gather(input: Traced, dim: int, index: Traced, *, sparse_grad: bool = False) -> Traced:
+    rows = _rows_to_pick_from(input, dim, index)
+    if sparse_grad or index.meta.shape != rows.kept_shape or index.meta.dtype not in (torch.int32, torch.int64):
+        raise Unknown(_NOT_ONE_OF_EACH)
+    return _picked(rows, input, rows.operand(index, torch.int64))
+
+
+def take_along_dim(input: Traced, indices: Traced, dim: int | None = None) -> Traced:
+    rows = _rows_to_pick_from(input, dim, indices)
+    if not broadcasts_to(indices.meta.shape, rows.kept_shape) or indices.meta.dtype != torch.int64:
+        raise Unknown(_NOT_ONE_OF_EACH)
+    length = rows.graph.number(rows.length, torch.int64)
+    return _picked(rows, input, rows.operand(indices, torch.int64).apply("remainder", length))  # as in PyTorch
+
+
+def _rows_to_pick_from(input: Traced, dim: int | None, index: Traced) -> Rows:
+    shape, _, _, device = input.meta
+    is_valid = type(dim) is int and -len(shape) <= dim < len(shape) == len(index.meta.shape)
+    if not is_valid or 0 in shape or index.meta.device != device:
+        raise Unknown(_NOT_ONE_OF_EACH)
+    return rows_along(input, dim)
+
+
+def _picked(rows: Rows, input: Traced, position: Value) -> Traced:
+    exists = (position >= 0) & (position < rows.graph.number(rows.length, torch.int64))
+    x, dtype = _in_dtype(input, None)
+    picked = rows.pick(x, exists.where(position, -1).to(rows.index().dtype))
+    return rows.reduced(picked.apply("checked_index", exists), dtype, keepdim=True)
 
 
 def any_or_all(op: str, input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:

@@ -15,7 +15,7 @@ from ...formula.dtypes import number_dtype
 from ...formula.operations import OPERATIONS
 from ..errors import Unknown
 from ..graph import BakedScalar, Traced
-from . import distances, joins, layers, losses, norms, random, reductions, views
+from . import distances, joins, layers, losses, norms, products, random, reductions, views
 from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite, refilled
 from .fallback import ours_or_torchs
 
@@ -68,6 +68,8 @@ def spelling_of(func: Any) -> Spelling | None:
         base, in_place = base[1:], True
     if reflected:
         base, reflected = ("reflected_div", False) if base in ("rdiv", "rtruediv") else (base[1:], True)
+    if name == "__rmatmul__":
+        return None
     if name == "copy_":
         return KNOWN.setdefault(func, Spelling(copy_into, True, in_place=True))
     if base in _OF_VALUES:
@@ -220,6 +222,10 @@ _OF_SHAPES: dict[str, Callable[..., Any]] = {
     **{name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
     **dict.fromkeys(("cat", "concat", "concatenate"), joins.cat),
     "stack": joins.stack,
+    "linear": products.linear,
+    "matmul": products.matmul,
+    "gather": reductions.gather,
+    "take_along_dim": reductions.take_along_dim,
     "repeat_interleave": views.repeat_interleave,
     "detach": views.detach,
     "data": views.data,
