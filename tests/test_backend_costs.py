@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import stridewise as sw
+from stridewise.autograd import spare_seeds
 
 from .helpers import DEVICE, compiled, randn
 
@@ -96,3 +97,33 @@ def test_a_region_that_is_left_gives_the_same_results(launches):
     with sw.backend("auto"):
         assert_close(*(torch.autograd.grad(f(*leaves), leaves) for f in (compiled(function), function)))
     assert not launches
+
+
+def gated(x, w):
+    return F.linear(F.silu(x @ w) * (x @ w.T), w)
+
+
+def with_a_residual(x, w):
+    h = (x @ w).sin() + x @ w.T
+    return F.linear(h, w) + (h @ w).tanh()
+
+
+def normed(x, w):
+    return F.layer_norm(x @ w, (16,), w[0], w[1]) @ w
+
+
+def also_as_the_bias(x, w):
+    h = (x @ w).sin()
+    return F.linear(h, w, h) * (x @ w)
+
+
+@pytest.mark.parametrize("function", [gated, with_a_residual, normed, also_as_the_bias])
+def test_a_gradient_may_go_over_the_one_that_a_product_has_just_made(monkeypatch, launches, function):
+    monkeypatch.setattr(spare_seeds, "MIN_SPARE_BYTES", 0)
+    leaves, seed = [randn(rows, 16, dtype=torch.float64, grad=True) for rows in (40, 16)], randn(40, 16).double()
+    given, y = seed.clone(), compiled(function)(*leaves)
+    wanted = torch.autograd.grad(function(*leaves), leaves, seed)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(y, leaves, given, retain_graph=True), wanted)
+    assert torch.equal(given, seed)
+    assert function is not gated or any(step.op == "after_loads" for step in launches[-1].formula.steps)

@@ -25,6 +25,7 @@ from .derivatives import Derivative, Flags, gradients, saving, tangents
 from .kept import unpack_and_keep
 from .parts import Part, parts_of
 from .signatures import Bindings, signature
+from .spare_seeds import run_over_a_spare
 
 
 class _Recipe:
@@ -161,7 +162,9 @@ def _bind_first_derivative(recipe: _Recipe, given: Sequence[Any]) -> tuple[Picke
         for x, spec in zip(operands, call.inputs, strict=True):
             if isinstance(x, Tensor) and (x.shape != spec.shape or x.dtype != spec.dtype):
                 return None
-        run = runner_for(call, operands, recipe.backend).run
+        first_seed = len(recipe.call.inputs) + len(recipe.call.outputs)
+        spare = [nth for nth, x in enumerate(read) if x - first_seed in recipe.call.spare_seeds and x not in results]
+        run = run_over_a_spare(call, operands, spare, recipe.backend)
     # The results are picked from `(*given, *outputs, None)`.
     shift = len(given) - 1 - max(indices)
     picked = [len(given) + count if y is None else indices.get(y, y + shift) for y in (*results, None)]

@@ -7,6 +7,7 @@
 """
 
 import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -182,12 +183,15 @@ def _allocate(spec: Spec, call: Call) -> Tensor:
 
 
 def _totals(head: Head, operands: Sequence[Any], wanted: Flags, adds: bool) -> dict[int, Tensor]:
-    """For the gradients. They are wide zeros, unless one product will overwrite them whole."""
-    call, overwritten = head.call, set()
+    """For the gradients. Those that chunks add to are wide, so that each is rounded once."""
+    call, is_covered = head.call, {}  # by each operand whose gradient one product writes
     for index, factors in () if adds else head.products.items():
-        overwritten |= {*factors[:2]} if call.inputs[index].is_covered(call.shape) else set()
+        *rows, classes = call.inputs[index].shape
+        is_covered |= {factors.input: math.prod(rows) == head.rows, factors.weight: classes == call.shape[-1]}
     return {
-        index: torch.empty_like(x) if index in overwritten else torch.zeros_like(x, dtype=compute_dtype(x.dtype))
+        index: (torch.empty_like if is_covered.get(index) else torch.zeros_like)(
+            x, dtype=x.dtype if index in is_covered else compute_dtype(x.dtype)
+        )
         for index, x in enumerate(operands)
         if wanted[index]
     }

@@ -10,7 +10,7 @@ Views belong to no region. Each region repeats those that it needs, and the rest
 import operator
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Graph, Node
@@ -20,7 +20,7 @@ from ..runtime.operands import tensors_in
 from .body import Inputs, body_of, inputs_of
 from .casts import MAX_GRADIENTS
 from .memory import buffers, exits
-from .nodes import elements, example, is_pick, is_recorded, name_of, needs_gradient, source_line
+from .nodes import elements, example, is_ordinary, is_pick, is_recorded, name_of, needs_gradient, source_line
 from .region import Region
 from .roles import Role, Verdict, decide, role, verdict
 from .saved import SAVING_THEIR_RESULTS
@@ -29,6 +29,7 @@ from .updates import inputs_behind
 _MAX_OPERATIONS = 64  # of a region, which bounds the time to record it
 # Beside so many results, one more load is little. An unrolled loop's regions then come out equal, and share kernels.
 _MAX_RESULTS = 12
+_PRODUCTS = (torch.nn.functional.linear, torch.matmul, operator.matmul)
 
 
 @dataclass(eq=False)
@@ -214,6 +215,7 @@ class _Partition:
     def finish(self, closed: _Closed) -> Region:
         """Give each reader of a private result an alias of its own. The region's backward then adds their gradients."""
         repeated: list[int] = []
+        picks = list(closed.picks)
         for nth in sorted(closed.region.uses.private):
             pick = closed.picks[nth]
             readers = [x for x in pick.users if needs_gradient(x) and needs_gradient(pick)]
@@ -221,9 +223,12 @@ class _Partition:
                 with self.graph.inserting_after(pick):
                     alias = self._pick(closed.call, len(closed.picks) + len(repeated), pick)
                 repeated.append(nth)
+                picks.append(alias)
                 for reader in readers[group::MAX_GRADIENTS]:
                     reader.replace_input_with(pick, alias)
         region = closed.region.repeating(repeated)
+        spare = frozenset(nth for nth in region.uses.private if _gets_a_new_gradient(picks[nth]))
+        region = replace(region, uses=region.uses._replace(spare_seeds=spare))
         closed.call.target = region.run
         return region
 
@@ -231,6 +236,13 @@ class _Partition:
 def _readers(node: Node) -> list[Node]:
     """Of it or its views."""
     return [reader for x in node.users for reader in (_readers(x) if role(x) is Role.VIEWS else [x])]
+
+
+def _gets_a_new_gradient(node: Node) -> bool:
+    """Whether it is read only as a factor of one matrix product."""
+    if len(node.users) != 1 or (user := next(iter(node.users))).target not in _PRODUCTS or node not in user.args[:2]:
+        return False
+    return node not in (*user.args[2:], *user.kwargs.values()) and all(map(is_ordinary, map(example, user.args[:2])))
 
 
 def _device(node: Node) -> torch.device:

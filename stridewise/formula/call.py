@@ -75,6 +75,7 @@ class Call:
     branches: tuple[int, ...] = ()  # the outputs that may each get a backward of their own; none in a derivative
     apart: frozenset[int] = frozenset()  # those of them that the caller may hook or drop, if there are several
     reread: frozenset[int] = frozenset()  # those of them that PyTorch's backward would read; see autograd/apart.py
+    spare_seeds: frozenset[int] = frozenset()  # those of them whose incoming gradients nobody else will hold
 
     def prepared(self) -> "Call":
         """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""

@@ -41,6 +41,7 @@ class Uses(NamedTuple):
     saved: frozenset[int] = frozenset()  # as in PyTorch, so that a second derivative passes their hooks
     apart: frozenset[int] = frozenset()  # the caller may hook them, or drop them while it keeps others
     reread: frozenset[int] = frozenset()  # PyTorch's backward reads them, and so passes their hooks
+    spare_seeds: frozenset[int] = frozenset()  # their gradients will be new tensors, which nobody else holds
     constant: frozenset[int] = frozenset()  # inputs that need no gradient
     exposed: frozenset[int] = frozenset()  # inputs that others may overwrite, so that only copies may be saved
     are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
@@ -116,6 +117,8 @@ class _Lowering:
         reread = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.reread)
         if reread := reread - (set(call.saved) - call.apart):  # for those, the backward reads the caller's own tensor
             call = dataclasses.replace(call, reread=reread)
+        if spare := frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.spare_seeds):
+            call = dataclasses.replace(call, spare_seeds=spare - set(call.saved))
         stored = list(outputs)
         for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
             if unread:
