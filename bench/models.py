@@ -20,14 +20,15 @@ from .timing import Step, call_time, empty_disk_caches, peak_bytes
 from .workers import Job, Record
 
 BACKEND = "stridewise backend"  # and OURS is `sw.nn` where a model has drop-ins, or else `accelerate`
-_STEP_BYTES = 4 << 30
 
 
 def training_steps(models: Sequence[str], tiny: bool) -> list[Job]:
     """By implementation, since a wave of jobs waits for its slowest compiler."""
-    with_liger = [name for name in models if name.startswith("Llama") and importlib.util.find_spec("liger_kernel")]
-    ways = {BACKEND: models, "eager": models, COMPILED: models, "Liger": with_liger, OURS: models}
-    return [TrainingStep(name, way, "cuda", tiny) for way, names in ways.items() for name in names]
+    ways = {BACKEND: models, "eager": models, COMPILED: models}
+    for name in models:
+        for peer, (needs, _) in NETWORKS[name].peers.items():
+            ways[peer] = [*ways.get(peer, ()), *([name] if importlib.util.find_spec(needs) else [])]
+    return [TrainingStep(name, way, "cuda", tiny) for way, names in (ways | {OURS: models}).items() for name in names]
 
 
 @dataclass
@@ -50,7 +51,7 @@ class TrainingStep(Job):
 
     @property
     def gpu_bytes(self) -> int:  # type: ignore[override]
-        return 0 if self.tiny else _STEP_BYTES
+        return 0 if self.tiny else NETWORKS[self.model].gpu_bytes
 
     def prepare(self) -> None:
         self.caches.enter_context(empty_disk_caches())
@@ -84,10 +85,8 @@ class TrainingStep(Job):
         return step
 
     def _wrapped(self, model: torch.nn.Module) -> Any:
-        if self.implementation == "Liger":
-            from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-            apply_liger_kernel_to_llama(model=model)
+        if peer := NETWORKS[self.model].peers.get(self.implementation):
+            return peer[1](model)
         if self.implementation == COMPILED:
             self.caches.enter_context(tracing_checkpoints())
             return compiled_afresh(model, fullgraph=False)

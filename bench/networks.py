@@ -1,11 +1,14 @@
 """The benchmark's models, unedited and shallow, each with the loss of one batch."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from . import heads
 
 Loss = Callable[[Callable[..., Any]], Tensor]  # of the model, compiled or not
 Built = tuple[nn.Module, Loss]
@@ -19,6 +22,9 @@ class Network(NamedTuple):
     needs: str = "torch"
     is_checkpointed: bool = False  # so that it is compiled as a trainer needs it
     has_backward: bool = True
+    gpu_bytes: int = 4 << 30  # that its hungriest way needs
+    # Other ways to run it, by name: what each needs installed, and a function from the model to what is then called.
+    peers: Mapping[str, tuple[str, Callable[[Any], Any]]] = MappingProxyType({})
 
 
 def _language_model(name: str, task: str, **settings: Any) -> Network:
@@ -34,6 +40,20 @@ def _language_model(name: str, task: str, **settings: Any) -> Network:
         return model, lambda run: run(input_ids=tokens, labels=tokens).loss
 
     return Network(build, needs="transformers")
+
+
+def _patched_by_liger(model: nn.Module) -> nn.Module:
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+    return model
+
+
+def _head(kind: type[heads.Head], tokens: int, **peers: Any) -> Network:
+    def build(tiny: bool, _: Any) -> Built:
+        return kind(*((16, 8, 32) if tiny else (tokens, 2048, 128256))), lambda run: run()
+
+    return Network(build, gpu_bytes=tokens * 128256 * 15, peers={"unchunked": ("torch", heads.unchunked), **peers})
 
 
 def _fine_tuned(network: Network) -> Network:
@@ -137,9 +157,14 @@ def _size_of(result: Tensor) -> Tensor:
     return result[..., :8].float().square().mean()
 
 
+_LLAMA = _language_model("llama", "CausalLM", num_key_value_heads=2)
+_LLAMA = _LLAMA._replace(peers={"Liger": ("liger_kernel", _patched_by_liger)})
 _ALL = {
-    "Llama": _language_model("llama", "CausalLM", num_key_value_heads=2),
-    "Llama, fine-tuning": _fine_tuned(_language_model("llama", "CausalLM", num_key_value_heads=2)),
+    "Llama": _LLAMA,
+    "Llama, fine-tuning": _fine_tuned(_LLAMA),
+    "head, cross-entropy of 8,192 tokens": _head(heads.CrossEntropy, 8192, **heads.CROSS_ENTROPY_PEERS),
+    "head, cross-entropy of 32,768 tokens": _head(heads.CrossEntropy, 32768, **heads.CROSS_ENTROPY_PEERS),
+    "head, DPO of 32,768 tokens": _head(heads.Preferences, 32768),
     "optimizer": Network(_optimizer, torch.float32, has_backward=False),
     "physics-informed network": Network(_burgers, torch.float32, is_second_order=True),
     "force field": Network(_force_field, torch.float32, is_second_order=True),

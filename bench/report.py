@@ -163,6 +163,8 @@ def _missed_model_targets(steps: dict[Any, Any]) -> Iterator[list[str]]:
         for peer in ("eager", COMPILED, "Liger"):
             if peer in row and is_loss(row, peer, "call_us"):
                 yield [model, f"no slower than {peer}", f"{speedup(row, peer, 'call_us'):.2f}"]
+        if "unchunked" in row and speedup(row, "unchunked", "call_us") < 1 / 1.05:
+            yield [model, "within 5% of unchunked", f"{speedup(row, 'unchunked', 'call_us'):.2f}"]
         if ours["second_order"] and "eager" in row and speedup(row, "eager", "call_us") < 1.5:
             yield [model, "1.5 of eager", f"{speedup(row, 'eager', 'call_us'):.2f}"]
         if COMPILED in row and (share := ours["first_step_us"] / row[COMPILED]["first_step_us"]) > 0.5:

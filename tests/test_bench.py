@@ -1,3 +1,5 @@
+import contextlib
+import dataclasses
 import json
 from unittest import mock
 
@@ -187,3 +189,14 @@ def test_the_builtin_optimizer_takes_the_same_step():
     case = CASES["AdamW"]
     steps = [f(*make_inputs("AdamW", "fp32", 1 << 12, DEVICE)) for f in (case.eager, case.peer[1])]
     torch.testing.assert_close(*steps)
+
+
+@pytest.mark.parametrize("model", ["Llama, fine-tuning", "optimizer", "head, cross-entropy of 8,192 tokens"])
+def test_each_way_to_run_a_step_gives_eagers_loss(monkeypatch, fresh_dynamo, model):
+    monkeypatch.setattr(models, "empty_disk_caches", contextlib.nullcontext)
+    jobs = [job for job in models.training_steps([model], tiny=True) if job.implementation != rows.COMPILED]
+    losses = {}
+    for job in (dataclasses.replace(job, device=DEVICE) for job in jobs if job.implementation != "Liger"):
+        job.prepare()
+        losses[job.implementation] = float(job.step())
+    assert losses == pytest.approx(dict.fromkeys(losses, losses["eager"]), rel=0.02) and models.BACKEND in losses

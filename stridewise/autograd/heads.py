@@ -184,7 +184,7 @@ def _allocate(spec: Spec, call: Call) -> Tensor:
 
 def _totals(head: Head, operands: Sequence[Any], wanted: Flags, adds: bool) -> dict[int, Tensor]:
     """For the gradients. Those that chunks add to are wide, so that each is rounded once."""
-    call, is_covered = head.call, {}  # by each operand whose gradient one product writes
+    call, is_covered = head.call, dict[int, bool]()  # by each operand whose gradient one product writes
     for index, factors in () if adds else head.products.items():
         *rows, classes = call.inputs[index].shape
         is_covered |= {factors.input: math.prod(rows) == head.rows, factors.weight: classes == call.shape[-1]}
