@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import EntryPoint
@@ -12,13 +13,19 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)  # raised for fake tensors
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -251,17 +258,44 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
 def has_inner_hooks(module: torch.nn.Module) -> bool:
     """Whether calling any module inside this one would run a hook."""
-    names, base = (
-        ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
-        torch.nn.modules.module,
-    )
     return any(
-        inner is not None
-        and (any(getattr(inner, name) or getattr(base, f"_global{name}") for name in names) or has_inner_hooks(inner))
+        inner is not None and (has_global_hooks() or any(getattr(inner, x) for x in _HOOKS) or has_inner_hooks(inner))
         for inner in module._modules.values()
     )
+
+
+def attribute_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts to which assigning to its attributes writes."""
+    return vars(module), module._buffers, module._parameters
+
+
+def dynamo_settings(allowances: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator under which a code object may have so many times the usual number of graphs.
+
+    Each graph then also checks that no module has gained a hook, since other modules than the traced ones will run it.
+    """
+    from torch._dynamo import config  # importing Dynamo takes seconds
+
+    limits = {name: allowances * getattr(config, name) for name in ("recompile_limit", "accumulated_recompile_limit")}
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with config.patch(skip_nnmodule_hook_guards=False, **limits):
+                return function(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 REPLICATING_METHOD = "_replicate_for_data_parallel"  # of a module
@@ -284,7 +318,14 @@ def fake_tensor(like: Tensor, shape: Any, strides: Any, dtype: torch.dtype | Non
         return FakeTensor(_static_mode(), meta, like.device)
 
 
-_static_mode = functools.cache(FakeTensorMode)
+_of_this_thread = threading.local()
+
+
+def _static_mode() -> FakeTensorMode:
+    """A mode has state while it runs an operator."""
+    if not hasattr(_of_this_thread, "mode"):
+        _of_this_thread.mode = FakeTensorMode()
+    return _of_this_thread.mode  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """`sw.compile`: the model stays what it was, and each of its layers is fused."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import io
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -93,6 +95,40 @@ def test_the_model_stays_what_it_was(launches):
     assert model.forward.__doc__ == "Returns a loss." and list(model.state_dict()) == list(plain.state_dict())
     assert_same_step(model, plain, randn(4, 8), cap=2.0)
     assert launches and calls == [model.stack.blocks[1], plain.stack.blocks[1]]
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_inside_one_of_equal_layers_runs_whenever_it_is_added(is_global):
+    (model, plain), x = twins(Net()), randn(4, 8)
+    step(model, x)
+    hooked = [net.stack.blocks[1].up for net in (model, plain)]
+    registers = (
+        [nn.modules.module.register_module_forward_hook] if is_global else [y.register_forward_hook for y in hooked]
+    )
+    with contextlib.ExitStack() as stack:
+        for register in registers:
+            stack.enter_context(register(lambda module, args, y: y * 2 if any(module is x for x in hooked) else y))
+        assert_same_step(model, plain, x)
+    assert_same_step(model, plain, x)
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_lazy_layers_draw_eagers_weights(launches, reentrant):
+    def lazy():
+        net = Net(3, lambda: nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.LayerNorm(8)))
+        net.stack.reentrant = reentrant
+        return net
+
+    (model, plain), x = twins(lazy()), randn(4, 8)
+    for _ in range(2):
+        assert_same_step(model, plain, x)
+    assert launches
+
+
+def test_threads_may_make_their_first_calls_together():
+    (model, plain), inputs = twins(Net().eval()), [randn(rows, 8, grad=True) for rows in range(2, 6)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(model, inputs)), list(map(plain, inputs)))
 
 
 def test_a_deep_copy_is_compiled_and_has_its_own_weights(launches, graphs):
@@ -245,8 +281,21 @@ def test_a_forward_that_was_replaced_on_the_module_is_kept(launches):
     first, second, _ = plain.stack.blocks
     first.forward = functools.partial(Block.forward, first, scale=2.0)
     second.forward = (lambda self, x: Block.forward(self, x, 3.0)).__get__(second)
-    assert_same_step(*twins(plain), x)
-    assert launches
+    model = sw.compile(copy.deepcopy(plain))
+    for twin in (model, copy.deepcopy(model)):
+        assert_same_step(twin, plain, x)
+    launches.clear()
+    assert_close(pickle.loads(pickle.dumps(model.stack.blocks[0]))(x), first(x))
+    assert not launches and model.stack.blocks[0](x).isfinite().all() and launches
+
+
+def test_fx_traces_it_and_its_graphs_compile_and_pickle():
+    (model, plain), x = (
+        twins(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in "ab")).to(DEVICE)),
+        randn(4, 8),
+    )
+    traced = sw.compile(torch.fx.symbolic_trace(model))
+    assert_close([twin(x) for twin in (traced, pickle.loads(pickle.dumps(traced)))], [plain(x)] * 2)
 
 
 def test_the_parts_of_a_model():

@@ -83,3 +83,24 @@ def test_it_names_a_break_that_leaves_no_graph():
     last = compiled(lambda x: x.cos() + 1)
     text = str(sw.explain(compiled(function), randn(64, 8)))
     assert "graph breaks: none" not in text and "outside any compiled graph" in text
+
+
+def test_a_module_that_keeps_a_result_is_left_as_it_was():
+    class Caching(nn.Module):
+        def forward(self, x):
+            self.table = getattr(self, "table", x.detach().cos())
+            return self.dense(x).sin() * self.table
+
+    model, x = Caching(), randn(4, 8)
+    model.dense = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8).to(DEVICE))
+    twin = copy.deepcopy(sw.compile(model))
+    for function in (model, lambda x: model(x).sum()):
+        assert sw.explain(function, x).compiled_bytes
+    torch.testing.assert_close((model(x), model.state_dict()), (twin(x), twin.state_dict()))
+
+
+def test_what_it_cannot_run_is_named():
+    with pytest.raises(RuntimeError, match=rf"{__file__}:\d+ needs a tensor's values"):
+        sw.explain(lambda x: x[x > 0], randn(4))
+    with pytest.raises(RuntimeError, match="lazy module"):
+        sw.explain(nn.LazyLinear(4), randn(4))

@@ -283,3 +283,14 @@ def test_such_a_result_is_not_kept_and_may_be_written():
     assert memory() is None
     (slope,) = torch.autograd.grad(total, x, create_graph=True)
     assert_close(torch.autograd.grad(slope.sum(), x)[0], 12 * (x * 2).exp())
+
+
+@pytest.mark.parametrize("wrap", [sw.fuse, compiled])
+@pytest.mark.parametrize("function", [lambda x: (x * 2).sin(), lambda x: x * x.square().sum().rsqrt()])
+def test_a_second_derivative_that_avoids_a_result_calls_none_of_its_hooks(fresh_dynamo, wrap, function):
+    def second(function):
+        (y := function(x)).register_hook(lambda g: g * 3)
+        return torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum(), x)
+
+    (x,) = doubles((300,))
+    assert_close(second(wrap(function)), second(function))

@@ -52,7 +52,9 @@ def apply(call: Call, operands: Sequence[Operand], backend: Backend) -> Sequence
         return run_differentiably(runner_for(call, operands, backend), operands)
     if lacks_data:
         return evaluate(call, operands, traced=True)
-    return set_apart(_Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend)), (), call.reread)
+    return set_apart(
+        _Transformable.apply(*_detaching(call.detached, operands), _Job(call, backend)), (), call.with_handles
+    )
 
 
 def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequence[Tensor]:
@@ -63,7 +65,7 @@ def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequenc
         if call.detached:
             operands = _detaching(call.detached, operands)
         outputs: Sequence[Tensor] = _apply_plain(*operands, runner)
-        return set_apart(outputs, call.apart, call.reread) if call.apart or call.reread else outputs
+        return set_apart(outputs, call.apart, call.with_handles) if call.apart or call.with_handles else outputs
     return runner.run(operands)
 
 
@@ -81,7 +83,8 @@ def _apply_in_parts(runner: Runner, operands: tuple[Operand, ...], parts: Sequen
         aliases = _apply_plain(*_detaching(part.detached, operands), aliasing)
         for output in part.outputs:
             outputs[output] = aliases[output]
-    return set_apart(outputs, [output for part in parts for output in part.call.apart], runner.call.reread)
+    apart = [y for part in parts for y in part.call.apart]
+    return set_apart(outputs, apart, [y for part in parts for y in part.outputs if y in part.call.with_handles])
 
 
 def _detaching(indices: Container[int], operands: Sequence[Operand]) -> tuple[Operand, ...]:

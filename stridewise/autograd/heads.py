@@ -51,7 +51,7 @@ def run_head(head: Head, operands: Sequence[Any], backend: Backend) -> Sequence[
     wanted = wanted_operands(head, operands)
     operands = [x.detach() if isinstance(x, Tensor) and not own else x for x, own in zip(operands, wanted, strict=True)]
     outputs = _apply(*operands, (head, backend, _way(head, operands, backend)))
-    return set_apart(outputs, head.call.apart, head.call.reread)
+    return set_apart(outputs, head.call.apart, head.call.with_handles)
 
 
 def wanted_operands(head: Head, operands: Sequence[Any]) -> Flags:

@@ -63,5 +63,5 @@ def _only(call: Call, outputs: Sequence[int]) -> Call:
         [values[step] if output in (*outputs, *call.saved) else values[step].apply("detach") for step in steps]
         for output, steps in enumerate(call.formula.results)
     ]
-    apart = call.apart.intersection(outputs if len(outputs) > 1 else ())
-    return dataclasses.replace(call, formula=graph.finish(results), branches=tuple(outputs), apart=apart).prepared()
+    visible = call.visible.intersection(outputs)
+    return dataclasses.replace(call, formula=graph.finish(results), branches=tuple(outputs), visible=visible).prepared()

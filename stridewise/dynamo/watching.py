@@ -17,7 +17,7 @@ from .roles import is_judged, verdict
 
 AT_THE_LAYERS = "sw.compile compiles each layer apart"  # a break that is in nobody's way
 _BESIDE_A_REGION = "it is no step of a region"
-_AROUND_A_REGION = "autograd adds up gradients, and undoes views, outside the region"
+_AROUND_A_REGION = "an input has other readers too, or is a view"
 
 
 def watcher(traced: GraphModule, fused: GraphModule) -> Callable[[DryRun, Sequence[Any]], Any]:

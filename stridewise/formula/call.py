@@ -73,13 +73,13 @@ class Call:
     # If some outputs are equal and share memory: for each, the first of those. Each gets a gradient of its own.
     originals: tuple[int, ...] = ()
     branches: tuple[int, ...] = ()  # the outputs that may each get a backward of their own; none in a derivative
-    apart: frozenset[int] = frozenset()  # those of them that the caller may hook or drop, if there are several
+    visible: frozenset[int] = frozenset()  # those of them that the caller may hook or drop
     reread: frozenset[int] = frozenset()  # those of them that PyTorch's backward would read; see autograd/apart.py
     spare_seeds: frozenset[int] = frozenset()  # those of them whose incoming gradients nobody else will hold
 
     def prepared(self) -> "Call":
         """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""
-        _ = self.fingerprint, self.detached, self.has_unlike_branches, self.stored.fingerprint
+        _ = self.fingerprint, self.detached, self.has_unlike_branches, self.with_handles, self.stored.fingerprint
         return self
 
     @cached_property
@@ -111,6 +111,16 @@ class Call:
         """Whether they pass their gradients to different inputs."""
         histories = self.formula.histories()
         return len({histories[output] for output in self.branches}) > 1
+
+    @cached_property
+    def apart(self) -> frozenset[int]:
+        """The outputs that need a node of their own, or a backward from the others would call their hooks with None."""
+        return self.visible if len(self.branches) + self.hidden > 1 else frozenset()
+
+    @cached_property
+    def with_handles(self) -> frozenset[int]:
+        """The reread outputs, but for those that the backward reads as the caller's own tensors."""
+        return self.reread - (set(self.saved) - self.apart)
 
     @property
     def statistics_shape(self) -> Shape:

@@ -106,7 +106,7 @@ def _schedule(request: WriteRequest, operands: tuple[Any, ...], target: Tensor) 
     if _check_fit(request.builtin.name, result.shape, result.dtype, operands, target, request.in_place):
         target.resize_(math.prod(result.shape)).as_strided_(result.shape, result.strides)
     call = dataclasses.replace(call, outputs=(Spec.of(target, result.windows),), device=target.device)
-    call = dataclasses.replace(call, saved=(0,)) if call.reread else call  # as PyTorch's is, whatever follows
+    call = dataclasses.replace(call, saved=(0,)) if call.with_handles else call  # as PyTorch's is, whatever follows
     launched = (
         _writing_back(call, recorded(request.changed_parts, (target,), request.options).only_call)
         if request.changed_parts

@@ -109,16 +109,18 @@ class _Lowering:
             for alike, rows in grouped(self.graph, [y for y in parts if y not in self.tasks], may_stack=False):
                 self.add_call(alike, None, rows)  # alone, each step of a recurrence would repeat all those before it
             return self._add_computed(outputs[0], by_torch, self.splits.reasons[index])
-        if saved := {nth for nth in call.branches if outputs[nth].result in self.uses.saved}:
-            call = dataclasses.replace(call, saved=tuple(sorted(saved.union(call.saved))))
-        if len(call.branches) > 1:
-            apart = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.apart)
-            call = dataclasses.replace(call, apart=apart)
-        reread = frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.reread)
-        if reread := reread - (set(call.saved) - call.apart):  # for those, the backward reads the caller's own tensor
-            call = dataclasses.replace(call, reread=reread)
-        if spare := frozenset(nth for nth in call.branches if outputs[nth].result in self.uses.spare_seeds):
-            call = dataclasses.replace(call, spare_seeds=spare - set(call.saved))
+
+        def among(results: frozenset[int]) -> frozenset[int]:
+            return frozenset(nth for nth in call.branches if outputs[nth].result in results)
+
+        uses, saved = self.uses, among(self.uses.saved).union(call.saved)
+        call = dataclasses.replace(
+            call,
+            saved=tuple(sorted(saved)),
+            visible=among(uses.apart),
+            reread=among(uses.reread),
+            spare_seeds=among(uses.spare_seeds) - saved,
+        )
         stored = list(outputs)
         for nth, unread in enumerate(self.histories.unread(call, operands, outputs)):
             if unread:

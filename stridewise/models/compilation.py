@@ -1,9 +1,8 @@
 """`compile`: give each part of a model (structure.py) a `forward` of its own, which runs the class's compiled."""
 
 import functools
-import types
 import warnings
-from collections.abc import Callable
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +13,10 @@ from ..backends import may_be_recomputed
 from ..dynamo.allowance import with_own_code
 from ..dynamo.entry import compile_graph, compiled_weights
 from ..runtime.dry_run import current_dry_run, is_traced_by_others
-from .attaching import attach_forward
+from .attaching import attach_forward, plain_forward
 from .decorators import Function, inside_decorators
 from .probing import Probe, outer_call, probed, stop_before_layers
-from .structure import Part, count_weights, parts_of
+from .structure import Part, count_weights, is_lazy, parts_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -41,11 +40,8 @@ def compile(model: M) -> M:
     parts = parts_of(model)
     compilation = _Compilation(parts)
     for module, part in parts.items():
-        own = vars(module).get("forward")
-        is_a_method = isinstance(own, types.MethodType) and own.__self__ is module
-        if (own is None or is_a_method) and not hasattr(own, _IS_COMPILED):
-            replaced = own and own.__func__
-            attach_forward(module, compilation.forward_for(module, part, replaced), replaced)
+        if not hasattr(module.forward, _IS_COMPILED):
+            attach_forward(module, compilation.forward_for(module, part))
     return model
 
 
@@ -58,16 +54,13 @@ class _Compilation:
         self.uncompiled: dict[int, int] = {}  # weights, by the part that holds them
         self.causes: dict[Function, str | None] = {}  # by the `forward` of those parts
         self.has_warned = False
+        self.ran_plain: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # on their last call
         self.entries: dict[Function, Function] = {}  # so that equal layers share their graphs
         # Layers that cannot, as when each has its place in a cache, get Dynamo's usual allowance each.
-        config, count = torch.compiler.config, max(1, len(parts))
-        self.allowance = {
-            "recompile_limit": count * config.recompile_limit,
-            "accumulated_recompile_limit": count * config.accumulated_recompile_limit,
-        }
+        self.settings = internals.dynamo_settings(allowances=max(1, len(parts)))
 
-    def forward_for(self, module: nn.Module, part: Part, own: Function | None) -> Function:
-        weights, is_on_the_way = count_weights(module), part is not Part.OTHER
+    def forward_for(self, module: nn.Module, part: Part) -> Function:
+        weights, is_on_the_way, was_lazy = count_weights(module), part is not Part.OTHER, is_lazy(module)
 
         @functools.cache  # by the class's `forward`, since sharding changes a module's class
         def compiled(plain: Function) -> Function:
@@ -75,15 +68,18 @@ class _Compilation:
                 return plain
             return inside_decorators(plain, self._outer if part is Part.OUTER else lambda x: self._whole(x, weights))
 
-        @functools.wraps(own or type(module).forward)
+        @functools.wraps(getattr(module.forward, "__func__", type(module).forward))
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            plain = own or type(module).forward
+            plain = plain_forward(module)
             if torch.compiler.is_dynamo_compiling():
                 if is_on_the_way:
                     internals.while_tracing()(stop_before_layers)
                 return plain(module, *args, **kwargs)
-            is_watched = internals.is_intercepted() and (internals.is_transformed() or is_traced_by_others())
-            return (plain if is_watched else compiled(plain))(module, *args, **kwargs)
+            # A checkpoint's second run must go the way of its first.
+            if not internals.is_in_a_backward():
+                must_be_plain = _is_watched(args) or (was_lazy and is_lazy(module))
+                (self.ran_plain.add if must_be_plain else self.ran_plain.discard)(module)
+            return (plain if module in self.ran_plain else compiled(plain))(module, *args, **kwargs)
 
         internals.never_compile_alone(forward)
         setattr(forward, _IS_COMPILED, True)
@@ -95,7 +91,7 @@ class _Compilation:
 
         if function not in self.entries:
             compiled = torch.compile(with_own_code(entry), backend=compile_graph)
-            self.entries[function] = _with_allowance(compiled, self.allowance)
+            self.entries[function] = self.settings(compiled)
         return self.entries[function]
 
     def _outer(self, function: Function) -> Function:
@@ -152,12 +148,11 @@ class _Compilation:
             warnings.warn(f"sw.compile: most of this model runs uncompiled. The cause: {cause}", stacklevel=4)
 
 
-def _with_allowance(compiled: Function, allowance: dict[str, int]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.compiler.config.patch(allowance):  # type: ignore[attr-defined]
-            return compiled(*args, **kwargs)
-
-    return call
+def _is_watched(args: tuple[Any, ...]) -> bool:
+    """By a tracer, a transform or a hook on all modules, which must see the plain model."""
+    if internals.is_intercepted() and (internals.is_transformed() or is_traced_by_others()):
+        return True
+    return internals.has_global_hooks() or any(type(x) is torch.fx.Proxy for x in args)
 
 
 def _note_break(cause: str | None) -> None:

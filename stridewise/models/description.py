@@ -1,5 +1,6 @@
 """What `explain` returns, and its text."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from ..planning.plan import Launch, Plan
 from ..runtime.dry_run import Place
 
 _MAX_BREAKS, _MAX_LEFT, _MAX_REGIONS = 4, 8, 4  # that are listed, so that all fits on one screen
+_INSTALLED = re.compile(r"\S*/site-packages/")
 
 
 class PlannedCall(NamedTuple):
@@ -97,7 +99,7 @@ def _comparison(eager: StepCost, compiled: StepCost) -> list[str]:
 
 def _section(title: str, items: Sequence[str], limit: int) -> list[str]:
     rest = [f"  and {len(items) - limit} more"] if len(items) > limit else []
-    return [f"{title}:{'' if items else ' none'}", *(f"  {item}" for item in items[:limit]), *rest]
+    return [f"{title}:{'' if items else ' none'}", *(f"  {_INSTALLED.sub('', x)}" for x in items[:limit]), *rest]
 
 
 def _left(cost: StepCost) -> list[str]:

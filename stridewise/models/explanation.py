@@ -49,7 +49,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     )
     # A break inside a loop leaves no graph to tell of it.
     if not dry_run.breaks and outside > _WORTH_A_PROBE * compiled.bytes:
-        _, probe = run_dry(lambda *args, **kwargs: probed(function, args, kwargs), args, kwargs)
+        _, probe = run_dry(lambda function, *args, **kwargs: probed(function, args, kwargs), (function, *args), kwargs)
         dry_run.breaks.update([probe.cause] if probe and probe.cause else [])
     return Explanation(calls, eager, compiled, dry_run.breaks)
 
@@ -79,13 +79,13 @@ def step_cost(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     """Of a forward and its backward, which starts from the scalar results if there are any."""
     meter = Meter(COMPUTE_BOUND, _place)
 
-    def step(*args: Any, **kwargs: Any) -> None:
+    def step(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         with meter:
             results = [y for y in tensors_in(function(*args, **kwargs)) if y.requires_grad]
             results = [y for y in results if not y.dim()] or results
             backward_from(results)
 
-    plans = plans_of(run_dry(step, args, kwargs)[0].launches)
+    plans = plans_of(run_dry(step, (function, *args), kwargs)[0].launches)
     moved, launches = sum(plan.bytes for plan in plans), sum(len(plan.launches) for plan in plans)
     return StepCost(meter.total + moved, meter.launches + launches, meter.peak, meter.moved)
 

@@ -45,6 +45,11 @@ def count_weights(*modules: nn.Module) -> int:
     return sum(x.numel() for x in weights)
 
 
+def is_lazy(module: nn.Module) -> bool:
+    """Whether its first call has yet to draw some weights. Dynamo would give equal layers the same draws."""
+    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
 def _is_only_a_list(module: nn.Module) -> bool:
     return type(module).forward is nn.Module.forward
 
