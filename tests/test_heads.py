@@ -105,7 +105,10 @@ def test_a_second_derivative_passes_the_hook_of_a_returned_normalizer(either_way
     assert_close(*(outcome(functools.partial(hooked, f), given, order=2) for f in (sw.fuse(loss), loss)))
 
 
-@pytest.mark.parametrize(("loss", "count"), [(losses.cross_entropy, 3), (losses.grpo, 3), (losses.for_each_token, 4)])
+@pytest.mark.parametrize(
+    ("loss", "count"),
+    [(losses.cross_entropy, 3), (losses.grpo, 3), (losses.for_each_token, 4), (losses.reshaped_for_one_term, 4)],
+)
 def test_a_sum_of_rows_takes_three_products_and_others_four(small_chunks, loss, count):
     given = inputs()
     with Products() as seen:
@@ -212,6 +215,26 @@ def test_two_heads_have_a_backward_each(either_way):
             wanted = torch.autograd.grad(losses.cross_entropy(h.sin(), w, b, t), (h, w))
             loss.backward()
             assert_close((h.grad, w.grad), wanted)
+
+
+@pytest.mark.parametrize("detaches", [False, True])
+def test_a_head_that_the_backward_does_not_reach_gets_no_gradient(either_way, detaches):
+    def function(h, w, other_h, other_w):
+        own, other = F.linear(h, w).log_softmax(-1), F.linear(other_h, other_w).log_softmax(-1)
+        gap = (own.exp() * (own - other)).sum(-1).mean()
+        return own[..., :].square().sum(-1).mean(), gap.detach() if detaches else gap
+
+    leaves = [*inputs()[:2], *inputs()[:2]]
+    assert_close(
+        *(torch.autograd.grad(f(*leaves)[0], leaves, allow_unused=True) for f in (sw.fuse(function), function))
+    )
+
+
+def test_hidden_states_without_features(either_way):
+    h, w, b, tokens = inputs()
+    given = h[..., :0], w[:, :0], b, tokens
+    assert_close(outcome(sw.fuse(losses.shifted), given, order=2), outcome(losses.shifted, given, order=2))
+    assert_close(outcome(sw.fuse(losses.shifted), given), outcome(losses.shifted, given))
 
 
 def test_the_bias_may_be_overwritten_before_the_backward(small_chunks):

@@ -78,6 +78,24 @@ def the_normalizer(h, w, b, t):
     return F.linear(h, w, b).logsumexp(-1)
 
 
+def as_trl_writes_it(h, w, b, t):
+    logits = wide(F.linear(h, w))[:, :-1]
+    labels = t[:, 1:].clone()
+    kept = labels != 3
+    labels[labels == 3] = 0
+    chances = (logits.log_softmax(-1).gather(2, labels.unsqueeze(2)).squeeze(2) * kept).sum(-1)
+    return F.logsigmoid(chances[:2] - chances[2:]).mean(), logits.detach().mean()
+
+
+def squared_distance(h, w, b, t):
+    return F.mse_loss(torch.mm(h.flatten(0, 1), w.T), F.linear(h.sin(), w, b).flatten(0, 1).detach())
+
+
+def reshaped_for_one_term(h, w, b, t):
+    logits = wide(F.linear(h, w))
+    return F.cross_entropy(logits.view(-1, len(w)), t.view(-1)) + 0.1 * logits.logsumexp(-1).square().mean()
+
+
 def tied(h, w, b, t):
     return cross_entropy(h + w[: h.shape[1]], w, b, t)
 
@@ -96,5 +114,8 @@ LOSSES = [
     a_learned_temperature_and_padded_classes,
     halves_of_the_batch,
     the_normalizer,
+    as_trl_writes_it,
+    squared_distance,
+    reshaped_for_one_term,
     tied,
 ]

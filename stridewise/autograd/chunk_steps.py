@@ -88,7 +88,7 @@ class ChunkSteps:
     def _factors(self, factors: Factors, window: Window, chunk: Chunk, operands: Sequence[Any]) -> list[Tensor]:
         input, *by_class = factors.of(operands)
         classes = classes_in(window, chunk[1][-1])
-        return [_rows(input, window, chunk).reshape(-1, input.shape[-1]), *(x[classes] for x in by_class)]
+        return [_rows(input, window, chunk)[None].flatten(0, -2), *(x[classes] for x in by_class)]
 
     def _inputs(self, chunk: Chunk, logits: Sequence[Tensor]) -> list[Any]:
         remaining = iter(logits)

@@ -26,7 +26,7 @@ from ..formula.heads import Factors, Head, differentiated, without_autocast
 from .apart import set_apart
 from .binding import Backend, runner_for
 from .chunk_steps import ChunkSteps
-from .derivatives import Flags, saving
+from .derivatives import Flags, gradients, saving
 from .function import apply, pull_back_call
 from .signatures import bindable_signature
 
@@ -89,10 +89,12 @@ class _Head(Function):
         call, steps = head.call, ChunkSteps(head, operands, backend)
         outputs = tuple(_allocate(spec, call) for spec in call.outputs)
         is_early = way is _Way.EARLY and any(ctx.needs_input_grad)
-        early = _totals(head, operands, ctx.needs_input_grad, adds=True) if is_early else {}
         constant = saving(call, head.wanted_inputs(ctx.needs_input_grad)).constant
         constant += tuple(range(len(outputs) - call.hidden, len(outputs)))
-        units = [y.new_ones(()).expand(y.shape) if early and n not in constant else None for n, y in enumerate(outputs)]
+        units = [
+            y.new_ones(()).expand(y.shape) if is_early and n not in constant else None for n, y in enumerate(outputs)
+        ]
+        early = _totals(head, operands, ctx.needs_input_grad, units, adds=True) if is_early else {}
         with without_autocast(call.device):
             for chunk in _chunks(head, way):
                 logits: list[Tensor] = []  # the last chunk's go first
@@ -139,7 +141,7 @@ def _backward(ctx: Any, seeds: Sequence[Tensor | None]) -> dict[int, Tensor]:
     steps, chunks = ChunkSteps(head, operands, backend), _chunks(head, way)
     shares = [index for source, _ in steps.reads for index in differentiated(source)]
     adds = len(chunks) > 1 or any(shares.count(index) > 1 for x in head.products.values() for index in x[:2])
-    totals = _totals(head, operands, wanted, adds)
+    totals = _totals(head, operands, wanted, seeds, adds)
     may_overwrite = not logits or (is_last and not ctx.has_hooks)
     for chunk in chunks:
         steps.add_gradients(chunk, logits or steps.logits(chunk), outputs, seeds, totals, adds, may_overwrite)
@@ -162,18 +164,19 @@ def _differentiably(
     def add(index: int, share: Tensor) -> None:
         found[index] = found[index] + share if index in found else share
 
-    gradients = pull_back_call(head.call, head.wanted_inputs(wanted), pool, handles, backend)
-    for source, gradient in zip(head.sources, gradients, strict=True):
+    of_inputs = pull_back_call(head.call, head.wanted_inputs(wanted), pool, handles, backend)
+    for source, gradient in zip(head.sources, of_inputs, strict=True):
         if gradient is None:
             continue
         if not isinstance(source, Factors):
             add(source, gradient)
             continue
         input, weight, *_ = source.of(operands)
+        rows = math.prod(input.shape[:-1])
         if wanted[source.input]:
             add(source.input, gradient @ weight)
         if wanted[source.weight]:
-            add(source.weight, gradient.reshape(-1, len(weight)).T @ input.reshape(-1, weight.shape[1]))
+            add(source.weight, gradient.reshape(rows, len(weight)).T @ input.reshape(rows, weight.shape[1]))
     return found
 
 
@@ -182,8 +185,12 @@ def _allocate(spec: Spec, call: Call) -> Tensor:
     return tensor if spec.is_covered(call.shape) else tensor.zero_()
 
 
-def _totals(head: Head, operands: Sequence[Any], wanted: Flags, adds: bool) -> dict[int, Tensor]:
-    """For the gradients. Those that chunks add to are wide, so that each is rounded once."""
+def _totals(head: Head, operands: Sequence[Any], wanted: Flags, seeds: Sequence[Any], adds: bool) -> dict[int, Tensor]:
+    """For the gradients that these seeds reach. Those that chunks add to are wide, so that each is rounded once."""
+    found = gradients(head.call, head.wanted_inputs(wanted), tuple(seed is not None for seed in seeds)).results
+    reached = {
+        x for source, y in zip(head.sources, found, strict=True) if y is not None for x in differentiated(source)
+    }
     call, is_covered = head.call, dict[int, bool]()  # by each operand whose gradient one product writes
     for index, factors in () if adds else head.products.items():
         *rows, classes = call.inputs[index].shape
@@ -193,7 +200,7 @@ def _totals(head: Head, operands: Sequence[Any], wanted: Flags, adds: bool) -> d
             x, dtype=x.dtype if index in is_covered else compute_dtype(x.dtype)
         )
         for index, x in enumerate(operands)
-        if wanted[index]
+        if wanted[index] and index in reached
     }
 
 

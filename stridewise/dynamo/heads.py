@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import torch_internals as internals
-from .memory import Buffer, buffers
+from .memory import Buffer, buffers, writes_only_its_own
 from .nodes import concrete, elements, example, function_of, is_pick, retarget
 from .roles import PRODUCT, Role, Verdict, decide, role, verdict
 
@@ -25,7 +25,9 @@ def take_heads(graph: Graph) -> None:
         if (readers := _readers_of_logits(node, memory)) is None:
             continue
         between = nodes[order[node] : max(map(order.__getitem__, readers)) + 1]
-        if all(role(x) not in (Role.ACTS, Role.WRITES) or x in blocks for x in between):
+        if all(
+            role(x) not in (Role.ACTS, Role.WRITES) or x in blocks or writes_only_its_own(x, memory) for x in between
+        ):
             decide(node, Verdict(Role.COMPUTES))
             for block in {blocks[x] for x in between if x in blocks}:
                 _dissolve(block)

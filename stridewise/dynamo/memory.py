@@ -1,5 +1,6 @@
 """Which nodes of a graph share memory, and who else can reach it."""
 
+import operator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -74,3 +75,10 @@ def exits(graph: Graph, memory: dict[Node, Buffer]) -> dict[Node, frozenset[Node
         own = frozenset(() if memory[node].is_private else (node,))
         found[node] = own.union(*(found[x] for x in node.users)) if needs_gradient(node) else frozenset()
     return found
+
+
+def writes_only_its_own(node: Node, memory: dict[Node, Buffer]) -> bool:
+    """Whether it only writes to a tensor that the graph has made, which then concerns that tensor's readers alone."""
+    if not (role(node) is Role.WRITES or node.target is operator.setitem):
+        return False
+    return all(role(x) not in (Role.GIVEN, Role.ACTS) for x in memory[node.all_input_nodes[0]].nodes)

@@ -19,7 +19,7 @@ from ..lowering.lower import Uses
 from ..runtime.operands import tensors_in
 from .body import Inputs, body_of, inputs_of
 from .casts import MAX_GRADIENTS
-from .memory import buffers, exits
+from .memory import buffers, exits, writes_only_its_own
 from .nodes import elements, example, is_ordinary, is_pick, is_recorded, name_of, needs_gradient, source_line
 from .region import Region
 from .roles import Role, Verdict, decide, role, verdict
@@ -76,6 +76,11 @@ class _Partition:
         elif role(node) is Role.VIEWS and producers:
             self.open[node] = producers[0]
             producers[0].views.append(node)
+        elif writes_only_its_own(node, self.memory):
+            written = self.memory[node.all_input_nodes[0]]
+            readers = [y for y in self.open if any(self.memory[x] is written for x in (y, *y.all_input_nodes))]
+            self._close(self._regions_of([*node.all_input_nodes, *readers, *self._must_follow(node)]), node)
+            self.barrier = self.order[node]
         elif role(node) in (Role.ACTS, Role.WRITES):
             self._close(self._regions_of(self.open), node)
             self.barrier = self.order[node]

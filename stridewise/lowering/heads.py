@@ -1,5 +1,6 @@
 """Find the products that only heads read (formula/heads.py), and move each into its readers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -16,24 +17,18 @@ _MAX_READERS = 3  # of one product, which each compute it again
 
 def summed_rows(graph: TensorGraph, results: Collection[int]) -> int | None:
     """The step with a value for each row of some logits, if the results get their gradient only through its sum."""
-    logits = {index for index, step in enumerate(graph.steps) if step.op == "torch" and step.detail.function is product}
-    if not logits:
+    if not any(step.op == "torch" and step.detail.function is product for step in graph.steps):
         return None
     live = graph.differentiated(results)
-    behind_rows: set[int] = set()  # the steps that vary along the rows of logits are in `logits`, and later ones here
+    logits = {index for index in live if graph.classes(index)}
+    behind_rows: set[int] = set()  # the steps that come after a reduction of logits
     totals = []
-    for index in sorted(live):
-        args, is_reduction = graph.arguments(index), graph.steps[index].op in REDUCTIONS
-        if not logits.isdisjoint(args) and not is_reduction:
-            logits.add(index)
-        elif not (logits.isdisjoint(args) and behind_rows.isdisjoint(args)):
+    for index in sorted(live - logits):
+        args = graph.arguments(index)
+        if not (logits.isdisjoint(args) and behind_rows.isdisjoint(args)):
             behind_rows.add(index)
-            totals += [index] if is_reduction and logits.isdisjoint(args) else []
-    if (
-        not totals
-        or graph.steps[totals[0]].op != "sum"
-        or graph.described[totals[0]].meta.shape.count(1) < len(graph.described[totals[0]].meta.shape)
-    ):
+            totals += [index] if graph.steps[index].op in REDUCTIONS and logits.isdisjoint(args) else []
+    if not totals or graph.steps[totals[0]].op != "sum" or math.prod(graph.described[totals[0]].meta.shape) != 1:
         return None
     (terms,) = graph.steps[totals[0]].args
     others = graph.differentiated(results, avoiding=totals[0])

@@ -27,6 +27,7 @@ from ..formula import numbers
 from ..formula.call import CPU
 from ..formula.dtypes import DIMENSIONED, HALVES, NUMBER, ZERO_DIM, Kind, number_dtype
 from ..formula.graph import Graph, Number, Step, Value
+from ..formula.heads import product
 from ..formula.operations import TypedValue
 from ..formula.reductions import REDUCTIONS
 from ..formula.shapes import Shape, broadcast_strides, dense_strides
@@ -299,6 +300,7 @@ class _Facts(NamedTuple):
     history: frozenset[int]
     last_reduction: int
     depth: int
+    classes: int
 
 
 class TensorGraph(Graph):
@@ -348,12 +350,18 @@ class TensorGraph(Graph):
             history = own.union(*(x.history for x in read)) if step.passes_gradients else frozenset()
             last_reduction = new if op in REDUCTIONS else max([x.last_reduction for x in read if args], default=-1)
             depth = max([x.depth for x in read], default=0) + (new in self.visible)
-            self._facts.append(_Facts(varies, history, last_reduction, depth))
+            classes = 0 if op in (*REDUCTIONS, "torch") else max([x.classes for x in read], default=0)
+            classes = detail.meta.shape[-1] if op == "torch" and detail.function is product else classes
+            self._facts.append(_Facts(varies, history, last_reduction, depth, classes))
         return self._facts[index]
 
     def depth(self, index: int) -> int:
         """The most visible tensors on a path to a step. Only steps of one depth can share a call."""
         return self._facts_of(index).depth
+
+    def classes(self, index: int) -> int:
+        """The width of the product from whose elements a step is computed, before any reduction. Otherwise 0."""
+        return self._facts_of(index).classes
 
     def arguments(self, index: int) -> tuple[int, ...]:
         """The steps that a step is computed from, whether by a kernel or by PyTorch."""

@@ -27,6 +27,12 @@ def matmul(input: Traced, other: Traced) -> Traced:
     return _product(lambda x, weight: x @ weight.T, input, weight, None)
 
 
+def mm(input: Traced, mat2: Traced) -> Traced:
+    if len(input.meta.shape) != 2:
+        raise RuntimeError("self must be a matrix")
+    return matmul(input, mat2)
+
+
 def _check_ranks(input: Traced, weight: Traced) -> None:
     if len(weight.meta.shape) != 2 or not input.meta.shape:
         raise Unknown("a product whose second factor is not a matrix")

@@ -66,16 +66,22 @@ class Rows:
         strides = dense_strides(shape)
         sizes, moved = (tuple(items[dim] for dim in order) for items in (shape, strides))
         rows = self.graph.view(value, Strided.of(0, sizes, moved, math.prod(shape)), self.device)
-        dims = tuple(dim for dim in self.dims if shape[dim] > 1)
+        dims, kept = tuple(dim for dim in self.dims if shape[dim] > 1), self.kept_shape
+        if dims == (len(shape) - 1,) and self.graph.classes(value.index):  # so that reshaped logits share one call
+            count = math.prod(shape[:-1])
+            shape, dims, kept = (count, shape[-1]), (1,), (count, 1)
         result = self.graph.add(Step(op, (rows.index,), value.dtype, Reduced(shape, dims)))
-        self.graph.describe(result, Meta(self.kept_shape, dense_strides(self.kept_shape), value.dtype, self.device))
+        self.graph.describe(result, Meta(kept, dense_strides(kept), value.dtype, self.device))
         return result
 
     def _spread(self, statistic: Value) -> Value:
         return self.graph.view(statistic, Strided.broadcasting(self.kept_shape, self.shape), self.device)
 
     def _inner_rows(self, value: Value) -> "Rows | None":
-        """Those of the last reduction behind a value, if these rows are made of several of them."""
+        """Those of logits or of the last reduction behind a value, if these rows are made of several of them."""
+        is_longer = len(self.shape) - 1 in self.dims and self.length > self.shape[-1] > 1
+        if is_longer and self.graph.classes(value.index):
+            return Rows(self.graph, self.shape, self.device, (-1,))
         last = self.graph.last_reduction(value.index)
         if last and last.shape == self.shape and set(last.dims) < {dim for dim in self.dims if self.shape[dim] > 1}:
             return Rows(self.graph, self.shape, self.device, last.dims)

@@ -224,6 +224,7 @@ _OF_SHAPES: dict[str, Callable[..., Any]] = {
     "stack": joins.stack,
     "linear": products.linear,
     "matmul": products.matmul,
+    "mm": products.mm,
     "gather": reductions.gather,
     "take_along_dim": reductions.take_along_dim,
     "repeat_interleave": views.repeat_interleave,
