@@ -30,6 +30,9 @@ FUSED = [
     and op not in OPS
     and op.variant_test_name not in ("nuc", "reflect", "replicate", "replicate_negative", "circular")
 ]
+LOOKUPS = ("index_select", "gather", "take_along_dim", "nn.functional.embedding", "__getitem__", "index_put")
+LOOKUPS += ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
+FUSED += [op for op in op_db if op.name in LOOKUPS and op.variant_test_name != "prod"]
 SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40
 REFUSED = ("a matrix norm", "`where` of a condition alone", "that requires grad", "a move to")
@@ -178,6 +181,15 @@ def results_and_gradients(function, args, kwargs, seeds):
     ) if pairs else ()
 
 
+def stays_with_pytorch(op, args, kwargs):
+    if op.name in ("__getitem__", "index_put"):
+        parts = args[1] if type(args[1]) is tuple else (args[1],)
+        indices = [x for x in parts if isinstance(x, (torch.Tensor, list, tuple, bool))]
+        is_one_index = len(indices) == 1 and torch.is_tensor(indices[0]) and indices[0].dtype == torch.int64
+        return not is_one_index or not kwargs.get("accumulate", op.name == "__getitem__")
+    return any(kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+
+
 def check_fused(op, sample):
     args, kwargs, seeds = [detached(x) for x in (sample.input, *sample.args)], sample.kwargs, []
     if "weight" in kwargs and op.name.endswith(("loss", "entropy")) and kwargs["weight"] is not None:
@@ -185,7 +197,7 @@ def check_fused(op, sample):
     try:
         ours = results_and_gradients(fused(op), args, kwargs, seeds)
     except NotImplementedError as error:
-        if any(refused in str(error) for refused in REFUSED):
+        if any(refused in str(error) for refused in REFUSED) or stays_with_pytorch(op, args, kwargs):
             return True
         raise
     native = results_and_gradients(op, args, kwargs, seeds)

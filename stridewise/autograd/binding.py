@@ -11,7 +11,8 @@ from ..backends import resolve
 from ..cache import Section
 from ..formula.call import Call, Operand
 from ..formula.eager import evaluate, evaluate_into
-from ..kernels.runner import Run, kernel_run
+from ..kernels.edge_runner import edge_run
+from ..kernels.runner import Run, bound_to_memory, memory_of, passing_scalars
 from .signatures import signature
 
 
@@ -54,7 +55,9 @@ def bind_call(call: Call, operands: Sequence[Operand], backend: str, given_outpu
         return partial(_run_sharing, sources, bind_call(call.stored, operands, backend))
     if resolve(backend, call.device)[0] == "eager":
         return partial(evaluate_into if given_outputs else evaluate, call)
-    return kernel_run(call, operands, given_outputs)
+    memory = tuple([memory_of(x, call.device) for x in operands])
+    run = edge_run(call, memory) if call.has_lookups else bound_to_memory(call, memory, given_outputs)
+    return passing_scalars(run, operands, memory)
 
 
 def _run_sharing(sources: Sequence[tuple[int, bool]], run: Run, operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:

@@ -123,6 +123,8 @@ class _Derivation:
         if any(step.op != "input" or step.detail != (steps[0].detail[0], nth) for nth, step in enumerate(steps)):
             return None
         seed = self.pool[index := steps[0].detail[0]]
+        if seed.lookup:
+            return None
         is_each_once = spec.is_covered(shape) and len(steps) * math.prod(shape) == math.prod(spec.shape)
         return index if is_each_once and (seed.shape, seed.windows) == (spec.shape, spec.windows) else None
 
@@ -131,7 +133,15 @@ class _Derivation:
         if not outputs:
             return Derivative(None, (), results)
         call, (formula, operands) = self.call, compact(self.graph.finish([values for _, values in outputs]))
-        inputs = tuple(self.pool[index] for index in operands)
         specs = tuple(spec._replace(strides=strides_like(spec.shape, spec.strides)) for spec, _ in outputs)
+        lookups = [spec.lookup for spec in (*map(self.pool.__getitem__, operands), *specs) if spec.lookup]
+        operands = tuple(dict.fromkeys((*operands, *(lookup.operand for lookup in lookups))))
+
+        def renumbered(spec: Spec) -> Spec:
+            return spec._replace(
+                lookup=spec.lookup and spec.lookup._replace(operand=operands.index(spec.lookup.operand))
+            )
+
+        inputs, specs = tuple(renumbered(self.pool[index]) for index in operands), tuple(map(renumbered, specs))
         derivative = Call(formula, call.shape, inputs, specs, call.device, call.reduced, call.indices)
         return Derivative(derivative.prepared(), operands, results)

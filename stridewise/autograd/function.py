@@ -249,6 +249,9 @@ class _Transformable(Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         job = args[-1]
+        if any(x.lookup and in_dims[x.lookup.operand] is not None for x in job.call.inputs + job.call.outputs):
+            each = torch.vmap(lambda *operands: evaluate(job.call, operands, traced=True), in_dims[:-1])
+            return each(*args[:-1]), (0,) * len(job.call.outputs)  # no kernel takes an index for each sample
         call, operands = batched(job.call, args[:-1], in_dims[:-1], info.batch_size)
         outputs = apply(call, operands, job.backend)
         shapes = [(info.batch_size, *spec.shape) for spec in job.call.outputs]

@@ -20,7 +20,8 @@ _loading_first = once_for_each_call(loading_first)
 
 def run_over_a_spare(derivative: Call, operands: Sequence[Any], spare: Sequence[int], backend: Backend) -> Run:
     """`spare` has positions among the operands. If none fits, all of the outputs are new."""
-    for position in spare if isinstance(backend, str) and resolve(backend, derivative.device)[0] == "triton" else ():
+    can_store = isinstance(backend, str) and resolve(backend, derivative.device)[0] == "triton"
+    for position in spare if can_store and not derivative.has_lookups else ():
         seed, spec = operands[position], derivative.inputs[position]
         if (
             seed.nbytes >= MIN_SPARE_BYTES

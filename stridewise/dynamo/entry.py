@@ -9,6 +9,8 @@ from torch.fx import Graph, GraphModule
 from torch.nn import Parameter
 
 from ..runtime.dry_run import current_dry_run
+from ..runtime.indices import shared_indices
+from .memory import may_write_integers
 from .nodes import elements, example
 from .partition import fuse_regions
 from .policy import Policy, running_policy
@@ -35,7 +37,7 @@ def compile_graph(
     repair(module)
     graph, regions = copy.deepcopy(module.graph), list[Region]()
     prepare(graph, may_update=True)
-    may_overlap = overlap_check(module, graph)
+    may_overlap, shares_indices = overlap_check(module, graph), not may_write_integers(graph)
     fused = _fused(module, graph, regions)
     devices, watch = {region.device for region in regions}, watcher(module, fused)
     weights = sum(elements(x) for x in module.graph.find_nodes(op="placeholder") if isinstance(example(x), Parameter))
@@ -43,6 +45,7 @@ def compile_graph(
 
     def run(*args: Any) -> Any:
         token = running_policy.set(policy := Policy.now())
+        indices = shared_indices.set({} if shares_indices else None)
         if (tally := compiled_weights.get()) is not None:
             tally.append(weights)
         try:
@@ -51,6 +54,7 @@ def compile_graph(
             is_left = all(map(policy.reason_to_leave, devices)) or (may_overlap and may_overlap(args))
             return (run_as_traced if is_left else run_fused)(*args)
         finally:
+            shared_indices.reset(indices)
             running_policy.reset(token)
 
     return keeping_the_stream()(run) if switches_streams(module) else run

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..runtime.operands import tensors_in
 from .nodes import example, is_pick, name_of, needs_gradient, storages
 from .roles import Role, is_public, role, verdict
 
@@ -82,3 +83,8 @@ def writes_only_its_own(node: Node, memory: dict[Node, Buffer]) -> bool:
     if not (role(node) is Role.WRITES or node.target is operator.setitem):
         return False
     return all(role(x) not in (Role.GIVEN, Role.ACTS) for x in memory[node.all_input_nodes[0]].nodes)
+
+
+def may_write_integers(graph: Graph) -> bool:
+    written = (node for node, buffer in buffers(graph).items() if buffer.last_write >= 0)
+    return any(not x.is_floating_point() for node in written for x in tensors_in(example(node)))

@@ -24,6 +24,8 @@ from .nodes import concrete, elements, example, function_of, is_ordinary, is_pic
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
 from .updates import mark_updates
 
+_FACTORIES: dict[Any, Any] = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_full": torch.full}
+
 
 def prepare(graph: Graph, may_update: bool) -> None:
     for node in graph.nodes:
@@ -32,6 +34,7 @@ def prepare(graph: Graph, may_update: bool) -> None:
     _leave_reshaped(graph)
     for node in graph.nodes:
         _fix_metadata(node)
+    _take_sizes_early(graph)
     take_lists_apart(graph)
     _drop_unused(graph)
     _write_to_copies(graph)
@@ -65,11 +68,29 @@ def _leave_reshaped(graph: Graph) -> None:
 def _fix_metadata(node: Node) -> None:
     """`x.type_as(y)` and the like need not wait for `y`."""
     rewrite = READS_ONLY_METADATA.get(function_of(node))
-    if rewrite and not is_judged(node) and not str(node.target).startswith("new_"):
+    if rewrite and not is_judged(node) and node.target in _FACTORIES:
+        like = example(node.args[0])
+        if type(like) is internals.FakeTensor and like.layout == torch.strided:
+            given: dict[str, Any] = {"dtype": like.dtype, "device": like.device} | {
+                k: x for k, x in node.kwargs.items() if x is not None
+            }
+            retarget(node, _FACTORIES[node.target], *node.args[1:], **given)
+    elif rewrite and not is_judged(node) and not str(node.target).startswith("new_"):
         args, kwargs = torch.fx.map_arg((node.args[1:], node.kwargs), example)
         function, args, kwargs = rewrite(node.args[0], *args, **kwargs)
         if not any(isinstance(x, torch.SymInt) for arg in args if isinstance(arg, torch.Size) for x in arg):
             node.target, node.args, node.kwargs = function.__name__, args, kwargs
+
+
+def _take_sizes_early(graph: Graph) -> None:
+    """Nor need a size wait for its tensor, if the graph has that number already."""
+    known: dict[str, Node] = {}
+    for node in graph.nodes:
+        if (
+            isinstance(size := example(node), torch.SymInt)
+            and (earlier := known.setdefault(str(size), node)) is not node
+        ):
+            node.replace_all_uses_with(earlier)
 
 
 def _drop_unused(graph: Graph) -> None:

@@ -23,6 +23,7 @@ from .saved import saved_by_pytorch
 from .worth import reason_against
 
 _ORDINARY = frozenset((*internals.ORDINARY_TYPES, internals.FakeTensor, int, float, bool))
+_LOOKUPS = ("getitem", "index_select", "gather", "take_along_dim", "embedding")
 
 _identities: Section[object] = Section(4, FOR_ALL_SIZES)
 _reasons: Section[str] = Section(1, FOR_ALL_SIZES)
@@ -93,6 +94,8 @@ class Region:
             return reason
         if not policy.weighs_costs:
             return None
+        if len(self.operations) == 1 and self.operations[0] in _LOOKUPS:
+            return "it is a lone lookup"
         # Costs grow alike with the sizes, so the first ones decide for all.
         builtin = self._builtin_for(operands, options)
         key = builtin, is_grad_enabled(), *[getattr(x, "requires_grad", None) for x in operands]

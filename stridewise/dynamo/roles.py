@@ -19,6 +19,7 @@ from ..fusion.stand_ins import StandIn
 from ..ops.bias import with_bias_gradient
 from ..runtime.checks import ARGUMENT_ERRORS
 from ..runtime.operands import tensors_in, unsupported
+from ..tensors.torch_ops.indexing import INDEXING
 from ..tensors.torch_ops.lists import is_foreach
 from ..tensors.torch_ops.rewrites import DRAWS
 from ..tensors.torch_ops.spellings import is_torchs_own, spelling_of
@@ -105,7 +106,7 @@ def _is_known(function: Callable[..., Any]) -> bool:
     """Or worth trying. No function of the user's is called to find out."""
     if function is torch.empty_like:  # which a kernel would fill
         return False
-    is_listed = function in (*DRAWS, *OWN_DRAWS, with_bias_gradient)
+    is_listed = function in (*DRAWS, *OWN_DRAWS, *INDEXING, with_bias_gradient)
     return is_listed or _is_pythons(function) or spelling_of(function) is not None
 
 
@@ -177,9 +178,10 @@ def _recorded(body: RegionBody, values: list[Any], count: int, may_draw: bool) -
             return Verdict(Role.READS, _UNKNOWN)
         built = Builder(recording.node, recording.inputs, recording.grad)
         graph, roots = built.graph, [built.values[y.slot].root for y in results]  # type: ignore[attr-defined]
-        if any(step.op == "torch" and step.detail.function is product for step in graph.steps):
+        functions = [step.detail.function for step in graph.steps if step.op == "torch"]
+        if any(function is product for function in functions):
             return PRODUCT
-        if any(step.op == "torch" for step in graph.steps):
+        if any(map(callable, functions)):  # the others describe lookups
             return Verdict(Role.READS, "it has an empty tensor or arguments that no kernel takes")
         if any(root is not built.values[len(seeds)].root for root in graph.written):
             return Verdict(Role.ACTS, _HAS_EFFECTS)

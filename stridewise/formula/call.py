@@ -18,6 +18,14 @@ Operand = Tensor | Number
 CPU = torch.device("cpu")
 
 
+class Lookup(NamedTuple):
+    """One dimension of a tensor is reached through an index. Its windows then count that index's elements instead."""
+
+    operand: int  # the call's input that is the index: see runtime/indices.py
+    dim: int
+    op: str = "sum"  # how an output combines what arrives at one place: this, "amax" or "amin"
+
+
 class Spec(NamedTuple):
     """A tensor without its data, or a number."""
 
@@ -27,6 +35,7 @@ class Spec(NamedTuple):
     # The parts that the formula sees as separate values. They never overlap. With none, the whole tensor is broadcast.
     windows: tuple[Window, ...] = ()
     is_number: bool = False
+    lookup: Lookup | None = None
 
     @classmethod
     def of(cls, operand: Operand, windows: tuple[Window, ...] = ()) -> "Spec":
@@ -44,7 +53,7 @@ class Spec(NamedTuple):
     def is_covered(self, shape: Shape) -> bool:
         """Whether a call of this shape reaches every element."""
         reached = sum(math.prod(window.sizes(shape)) for window in self.windows)
-        return not self.windows or (0 not in shape and reached == math.prod(self.shape))
+        return not self.windows or (not self.lookup and 0 not in shape and reached == math.prod(self.shape))
 
 
 class Varying(NamedTuple):
@@ -79,7 +88,14 @@ class Call:
 
     def prepared(self) -> "Call":
         """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""
-        _ = self.fingerprint, self.detached, self.has_unlike_branches, self.with_handles, self.stored.fingerprint
+        _ = (
+            self.fingerprint,
+            self.detached,
+            self.has_unlike_branches,
+            self.with_handles,
+            self.has_lookups,
+            self.stored.fingerprint,
+        )
         return self
 
     @cached_property
@@ -111,6 +127,10 @@ class Call:
         """Whether they pass their gradients to different inputs."""
         histories = self.formula.histories()
         return len({histories[output] for output in self.branches}) > 1
+
+    @cached_property
+    def has_lookups(self) -> bool:
+        return any(spec.lookup for spec in self.inputs + self.outputs)
 
     @cached_property
     def apart(self) -> frozenset[int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..torch_internals import view_base
+from . import edges
 from .call import Call, Operand, Spec
 from .dtypes import number_dtype
 from .graph import Number, Step
@@ -19,6 +20,8 @@ from .windows import Walk, Window
 
 def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> tuple[Tensor, ...]:
     """Fresh outputs. `traced` keeps to differentiable operations that work on tensors without data."""
+    if call.has_lookups:
+        return _with_lookups(call, operands, traced)
     outputs: list[Tensor] = []
     for spec, by_window in zip(call.outputs, _results(call, operands, traced), strict=True):
         if traced:
@@ -30,6 +33,17 @@ def evaluate(call: Call, operands: Sequence[Operand], traced: bool = False) -> t
         else:
             output = by_window[0]
         outputs.append(output)
+    return tuple(outputs)
+
+
+def _with_lookups(call: Call, operands: Sequence[Any], traced: bool) -> tuple[Tensor, ...]:
+    outputs = list(evaluate(edges.without_lookups(call), edges.gathered(call, operands), traced))
+    for nth, (shape, strides, dtype, _, _, lookup) in enumerate(call.outputs):
+        if lookup:
+            y = edges.scattered(outputs[nth], lookup.dim, operands[lookup.operand], shape[lookup.dim], lookup.op).to(
+                dtype
+            )
+            outputs[nth] = y if traced or y.stride() == strides else y.new_empty_strided(shape, strides).copy_(y)
     return tuple(outputs)
 
 

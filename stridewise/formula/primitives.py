@@ -339,7 +339,7 @@ def _check(message: str) -> Primitive:
 CHECKS = {
     "checked_input": _check("binary_cross_entropy: all elements of input should be between 0 and 1"),
     "checked_target": _check("binary_cross_entropy: all elements of target should be between 0 and 1"),
-    "checked_index": _check("gather: index out of bounds"),
+    "checked_index": _check("index out of bounds"),
     "checked_chance": _check("bernoulli: all probabilities should be between 0 and 1"),
 }
 PRIMITIVES |= CHECKS

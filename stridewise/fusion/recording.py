@@ -16,6 +16,7 @@ from ..runtime.dry_run import is_traced_by_others
 from ..runtime.operands import autocast_dtypes, tensors_in
 from ..tensors.errors import Unknown
 from ..tensors.graph import Meta
+from ..tensors.torch_ops.indexing import INDEXING, has_a_tensor
 from ..tensors.torch_ops.random import new_seed, random_integers
 from ..tensors.torch_ops.rewrites import DRAWS, REWRITES
 from ..tensors.torch_ops.spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
@@ -37,6 +38,7 @@ from .tree import LARGE, NESTED, NOT_RECORDED, ROOT, Node, Pattern, TorchCall, n
 MAX_OPERATIONS = 1000  # that lead to one value
 _CONSTANTS = (type(None), type(...), bool, int, float, str, type, torch.dtype, torch.device, torch.memory_format)
 _OF_THE_OBJECT = ("__repr__", "grad", "requires_grad", "is_leaf")  # these need no values that are still to come
+_GETITEM = Tensor.__getitem__
 _known_node, _known_spelling = nodes.find, KNOWN.get
 _idle: list["Recording"] = []  # `pop` and `append` are atomic, so a thread has its recording to itself
 
@@ -102,6 +104,9 @@ class Recording(RecordingState, TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         spelling = _known_spelling(func)
         if spelling is None or not spelling.passes_numbers:
+            is_indexing = func in INDEXING and (func is not _GETITEM or has_a_tensor(args[1]))
+            if is_indexing and (result := self._indexed(func, args, kwargs or {})) is not NotImplemented:
+                return result
             if func in READS_ONLY_METADATA:
                 func, args, kwargs = READS_ONLY_METADATA[func](*args, **kwargs or {})
             if (spelling := _known_spelling(func) or spelling_of(func)) is None:
@@ -187,6 +192,12 @@ class Recording(RecordingState, TorchFunctionMode):
                 return REWRITES[func](self._draw, *args, **kwargs)
         finally:
             self.draws.clear()  # each call takes a seed of its own, as it would alone
+
+    def _indexed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "out" in kwargs or not independent.depends_on_arguments(self, tensors_in((args, kwargs))):
+            return NotImplemented
+        with self:
+            return INDEXING[func](*args, **kwargs)
 
     def _draw(self, like: Tensor, is_coarse: bool) -> Tensor:
         seed, count = self.draws.get(like.device) or (new_seed(like.device), 0)

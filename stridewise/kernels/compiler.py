@@ -15,9 +15,11 @@ from triton.runtime import driver
 
 from ..formula.primitives import CHECKS
 from ..planning.arguments import Reduction, RowPass, RowTerm, Runtime
+from ..planning.edges import EdgeLaunch
 from ..planning.passes import Term
 from ..planning.plan import H100_MULTIPROCESSORS, Launch
 from ..sizes import pinned
+from .edge_kernel import edge_kernel
 from .language import INTERPRETED
 from .map_kernel import map_kernel
 from .source import exp_function, formula_function, triton_dtype
@@ -68,18 +70,18 @@ def multiprocessors(device: torch.device) -> int:
     return int(driver.active.utils.get_device_properties(device.index or 0)["multiprocessor_count"])
 
 
-def compile_launch(launch: Launch, target: GPUTarget) -> Any:
+def compile_launch(launch: Launch | EdgeLaunch, target: GPUTarget) -> Any:
     """The compiled kernel for any target, which need not be present."""
     return _compile(*variant(launch, _takes_ptx(target)), target, 0)
 
 
-def variant(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...], Options]:
+def variant(launch: Launch | EdgeLaunch, ptx: bool) -> tuple[Any, tuple[Any, ...], Options]:
     """All that is compiled into a launch's kernel. Launches that agree on it share one."""
     kernel, arguments = _arguments(launch, ptx)
     return kernel, _mapped(arguments, _without_value), _options(launch)
 
 
-def starter(launch: Launch, device: torch.device) -> Starter:
+def starter(launch: Launch | EdgeLaunch, device: torch.device) -> Starter:
     """A function that starts the launch on the device's current stream."""
     if INTERPRETED:
         return functools.partial(_interpret, launch.tiling.programs, *_arguments(launch, False))
@@ -104,7 +106,7 @@ def starter(launch: Launch, device: torch.device) -> Starter:
     return functools.partial(start, launch.tiling.programs, _values(arguments[2:]))
 
 
-def _options(launch: Launch) -> Options:
+def _options(launch: Launch | EdgeLaunch) -> Options:
     asserts = any(step.op in CHECKS for step in launch.formula.steps)
     return Options(pinned(launch.tiling.warps), launch.tiling.registers, asserts)
 
@@ -137,15 +139,15 @@ def _interpret(programs: int, kernel: Any, arguments: tuple[Any, ...], *given: t
     interpret(kernel, programs, (*typed, *fixed))
 
 
-def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
-    ports, tiling = launch.space.ports, launch.tiling
+def _arguments(launch: Launch | EdgeLaunch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
+    ports = launch.tensors if isinstance(launch, EdgeLaunch) else launch.space.ports
+    walks = isinstance(launch, Launch) and launch.tiling.walks
     pointers = tuple(
         Runtime(_POINTER_TYPES[port.dtype], None, 1 if port.is_index else port.alignment) for port in ports
     )
     dtypes = {step.detail[0]: step.dtype for step in launch.formula.steps if step.op == "input"}
     scalars = tuple(Runtime("fp64" if dtypes[operand].is_floating_point else "i64") for operand in launch.scalars)
-    inputs, statistics = sum(not port.is_output for port in ports), sum(port.is_statistic for port in ports)
-    results, outputs = tuple(step for (step,) in launch.formula.results), len(ports) - inputs - statistics
+    results = tuple(step for (step,) in launch.formula.results)
     reductions = tuple(term.step for row_pass in launch.passes for term in row_pass.terms)
 
     def function(*steps: int) -> Any:
@@ -154,18 +156,25 @@ def _arguments(launch: Launch, ptx: bool) -> tuple[Any, tuple[Any, ...]]:
     passes = tuple(
         RowPass(
             function(*(term.reads for term in terms)),
-            tuple(_row_term(term, launch.formula.steps[term.step].dtype, tiling.walks, ptx) for term in terms),
+            tuple(_row_term(term, launch.formula.steps[term.step].dtype, walks, ptx) for term in terms),
             len(terms),
             None if position is None else function(position),
         )
         for terms, position in launch.passes
     )
-    reduction = Reduction(
-        passes, len(passes), function(*results[outputs:]) if passes else None, tiling.reduces, tiling.walks
-    )
-    constants = (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
-    arguments = (pointers, scalars, *launch.geometry, reduction, *constants)
-    return map_kernel, _mapped(arguments, lambda leaf: Runtime(leaf.type, leaf.value, pinned(leaf.multiple_of)), pinned)
+    own: tuple[Any, ...]
+    if isinstance(launch, EdgeLaunch):
+        kernel, inputs, tile = edge_kernel, len(launch.layouts) - len(results), launch.tiling[1:4]
+        reduction = Reduction(passes, len(passes), None, (1,), walks)
+        own = (launch.layouts, launch.runs, launch.pointers, reduction, function(*results), inputs, len(results), *tile)
+    else:
+        kernel, inputs, tiling = map_kernel, sum(not port.is_output for port in ports), launch.tiling
+        outputs = len(ports) - inputs - sum(port.is_statistic for port in ports)
+        statistics = function(*results[outputs:]) if passes else None
+        own = (*launch.geometry, Reduction(passes, len(passes), statistics, tiling.reduces, walks))
+        own += (function(*results[:outputs]), inputs, outputs, tiling.loops, tiling.stages(launch.space))
+    arguments = (pointers, scalars, *own)
+    return kernel, _mapped(arguments, lambda leaf: Runtime(leaf.type, leaf.value, pinned(leaf.multiple_of)), pinned)
 
 
 def _row_term(term: Term, dtype: torch.dtype, walks: bool, ptx: bool) -> RowTerm:

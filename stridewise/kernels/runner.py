@@ -36,10 +36,13 @@ def memory_of(operand: Operand, device: torch.device, address: int | None = None
     return Memory(operand.stride(), math.gcd(operand.data_ptr() if address is None else address, VECTOR_BYTES))
 
 
-def kernel_run(call: Call, operands: Sequence[Operand], given_outputs: tuple[int, ...]) -> Run:
+def bound_to_memory(call: Call, memory: tuple[Memory | None, ...], given_outputs: tuple[int, ...]) -> Run:
     """The operands end with existing tensors for these outputs. The others are allocated."""
-    memory = tuple([memory_of(x, call.device) for x in operands])
-    run = replayed((_bound, call.fingerprint), _bound, call, memory, given_outputs)
+    return replayed((_bound, call.fingerprint), _bound, call, memory, given_outputs)
+
+
+def passing_scalars(run: Run, operands: Sequence[Operand], memory: Sequence[Memory | None]) -> Run:
+    """One that takes CPU scalars beside a GPU's tensors, if there are any among these operands."""
     if None in memory and any(own is None and isinstance(x, Tensor) for own, x in zip(memory, operands, strict=True)):
         return lambda tensors: run(tuple(x.item() if isinstance(x, Tensor) and x.is_cpu else x for x in tensors))
     return run

@@ -21,6 +21,7 @@ from ..tensors.graph import (
     as_returned,
     as_written,
 )
+from .edges import with_lookups
 from .grouping import grouped
 from .heads import summed_rows, with_heads
 from .histories import Histories
@@ -77,6 +78,7 @@ def lower(graph: TensorGraph, results: Sequence[Traced], saves_activations: bool
         if not lowering.joined_parts or rounding == (rounding := rounding_for(graph, stored)):
             break
     tasks = with_heads(tasks, sources, summed, len({y.step for y in finals if graph.history(y.step)}) == 1)
+    tasks = with_lookups(tasks, sources)
     return scheduled(graph, tasks, sources, results, uses.exposed, uses.constant)
 
 

@@ -1,8 +1,8 @@
 """From tasks in order to a schedule: pool indices, writes, and copies of what is about to be overwritten."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from ..autograd.unread import with_unread
 from ..formula.call import Call
 from ..formula.heads import Head, product
 from ..runtime.heads import HeadStage, ProductStage
+from ..runtime.indices import IndexCheck, IndexStage
 from ..runtime.schedule import Schedule, ScheduledWrite
 from ..runtime.stages import KernelStage, Stage, TorchStage
 from ..runtime.writes import CopyIn
@@ -23,7 +24,7 @@ _FOR_A_LATER_STAGE = "a later kernel reads the old values of a tensor that is wr
 class Task(NamedTuple):
     """A stage before its values have pool indices."""
 
-    work: Call | Head | Callable[..., Tensor]
+    work: Any  # a `Call`, a `Head`, or the function of a `TorchOperation`
     operands: tuple[Source, ...]
     outputs: tuple[StoredTensor, ...]
     reason: str | None = None
@@ -57,9 +58,13 @@ def scheduled(
         operands, outputs = tuple(pool[x] for x in given), range(size, size := size + len(made))
         pool.update(zip(made, outputs, strict=True))
         if isinstance(work, Call):
-            stages.append(KernelStage(operands, outputs, work.prepared(), reason=reason))
+            stages.append(
+                KernelStage(operands, outputs, work.prepared(), reason=reason, takes_shards=not work.has_lookups)
+            )
         elif isinstance(work, Head):
             stages.append(HeadStage(operands, outputs, work, reason=reason, takes_shards=False))
+        elif isinstance(work, IndexCheck):
+            stages.append(IndexStage(operands, outputs, work, takes_shards=False))
         elif work is product:
             stages.append(ProductStage(operands, outputs, work, reason=reason))
         elif work is as_written:
@@ -108,7 +113,7 @@ def _with_copies(schedule: Schedule, exposed: Collection[int], constant: Collect
                     stage = copying
                 else:
                     operands[position] = cloned(operands[position], _FOR_THE_BACKWARD)
-        may_be_a_view = not stage.calls and not isinstance(stage, ProductStage)
+        may_be_a_view = not stage.calls and not isinstance(stage, (ProductStage, IndexStage))
         if isinstance(stage, CopyIn):
             stale = (index for index in aliases[operands[0]] if last_reads.get(index, -1) > nth)
             old_values |= {index: cloned(index, _FOR_A_LATER_STAGE) for index in stale}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..planning.edges import EdgeLaunch
 from ..planning.plan import Launch, Plan
 from ..runtime.dry_run import Place
 
@@ -36,8 +37,8 @@ class Explanation:
     """Print it. `forward_bytes` and `backward_bytes` are the kernels' traffic over all calls.
 
     The other attributes describe a forward and backward of compiled code, uncompiled (`eager_`) and as it is
-    (`compiled_`), and are None for other code. Bytes and launches leave out matrix products, convolutions, attention
-    and embeddings. Peak bytes are those above the weights and inputs.
+    (`compiled_`), and are None for other code. Bytes and launches leave out matrix products, convolutions and
+    attention. Peak bytes are those above the weights and inputs.
     """
 
     _calls: tuple[PlannedCall, ...]
@@ -94,7 +95,7 @@ def _comparison(eager: StepCost, compiled: StepCost) -> list[str]:
         ("peak memory", _size, eager.peak_bytes, compiled.peak_bytes),
     ):
         lines.append(f"  {name:31}{text(before):>10}{text(after):>11}" + (f"{before / after:7.2f}x" if after else ""))
-    return [*lines, "  (bytes and launches leave out matrix products, convolutions, attention and embeddings)"]
+    return [*lines, "  (bytes and launches leave out matrix products, convolutions and attention)"]
 
 
 def _section(title: str, items: Sequence[str], limit: int) -> list[str]:
@@ -132,7 +133,12 @@ def _describe(call: PlannedCall) -> str:
     return "\n".join(lines)
 
 
-def _describe_launch(launch: Launch) -> str:
+def _describe_launch(launch: Launch | EdgeLaunch) -> str:
+    if isinstance(launch, EdgeLaunch):
+        programs, lanes, columns, *_ = launch.tiling
+        return (
+            f"    kernel edges: {launch.runs.edges.value} edges, {programs} programs with tiles of {lanes} x {columns}"
+        )
     tiling, shape = launch.tiling, tuple(dim.size for dim in reversed(launch.space.dims))
     return (
         f"    kernel {tiling.kind}: merged shape {shape}, {tiling.programs} programs with tiles of "

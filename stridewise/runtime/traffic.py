@@ -13,12 +13,24 @@ from torch.autograd.graph import get_gradient_edge
 from .. import torch_internals as internals
 from ..autograd.walking import nodes_behind
 from ..formula.call import Call
+from ..formula.edges import moving_alone, without_lookups
+from ..kernels.edge_runner import finishing
+from ..planning.edges import EdgePlan, plan_edges
 from ..planning.plan import H100_MULTIPROCESSORS, Plan, plan
 from ..planning.work import Memory
 from .dry_run import Layout
 from .operands import tensors_in
 
-COMPUTE_BOUND = ("mm", "convolution", "attention", "embedding")  # and the lookups, which are the same either way
+COMPUTE_BOUND = ("mm", "convolution", "attention")
+_GATHERS = ("index", "index_select", "gather", "embedding")
+_SCATTERS_IN_PLACE = (
+    "index_add_",
+    "index_reduce_",
+    "scatter_add_",
+    "scatter_reduce_",
+    "index_put_",
+    "_index_put_impl_",
+)
 
 
 def stored_bytes(tensors: Sequence[Tensor]) -> int:
@@ -27,6 +39,15 @@ def stored_bytes(tensors: Sequence[Tensor]) -> int:
         x.element_size() * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
         for x in tensors
     )
+
+
+def _moved(operator: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> int:
+    """A table is touched only where its index leads."""
+    if operator in _GATHERS:
+        return min(stored_bytes(read[:1]), stored_bytes(written)) + stored_bytes([*read[1:], *written])
+    if operator in _SCATTERS_IN_PLACE:
+        return 2 * min(stored_bytes(written), read[-1].nbytes) + stored_bytes(read[1:])
+    return stored_bytes(written if operator.endswith("_like") else [*read, *written])
 
 
 class Meter(internals.TorchDispatchMode):
@@ -57,7 +78,7 @@ class Meter(internals.TorchDispatchMode):
         if written := tensors_in(result) or in_place:
             place = self._place()
             if not func.is_view and not any(word in name for word in self._ignored):
-                self.moved[place][name] += stored_bytes(written if name.endswith("_like") else read + written)
+                self.moved[place][name] += _moved(name, read, written)
                 self.launches += 1
             if not (func.is_view or internals.written_arguments(func) or "unsafe" in name):
                 self._allocate(written)
@@ -102,9 +123,31 @@ def memory_in(call: Call, operands: Sequence[Layout | None]) -> list[Memory | No
 
 
 def planned(call: Call, memory: Sequence[Memory | None]) -> Plan:
+    if call.has_lookups:
+        return _planned_with_lookups(call, memory)
     on_gpu = call.device.type == "cuda" and torch.cuda.is_available()
     processors = torch.cuda.get_device_properties(call.device).multi_processor_count if on_gpu else H100_MULTIPROCESSORS
     return plan(call, memory, processors)
+
+
+def _planned_with_lookups(call: Call, memory: Sequence[Memory | None]) -> Plan:
+    """Without the sort, which other calls share."""
+    if 0 in call.shape:
+        return Plan()
+    if (own := plan_edges(call, memory)) is None:
+        calls = [
+            moving_alone(x, call, nth >= len(call.inputs))
+            for nth, x in enumerate(call.inputs + call.outputs)
+            if x.lookup
+        ]
+        calls.append(without_lookups(call))
+        own = EdgePlan((), (), (), ())
+    else:
+        calls = [finishing(call, sums, own) for sums in own.sums]
+    plans = [planned(x, [None if y.is_number else Memory(y.strides) for y in x.inputs + x.outputs]) for x in calls]
+    filled = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in call.outputs if spec.lookup and own.launches)
+    moved = filled + sum(launch.bytes for launch in own.launches) + sum(x.bytes for x in plans)
+    return Plan((*own.launches, *(launch for x in plans for launch in x.launches)), own.scratch, moved, moved)  # type: ignore[arg-type]
 
 
 def plans_of(launches: Sequence[tuple[Call, Sequence[Layout | None]]]) -> list[Plan]:

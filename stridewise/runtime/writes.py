@@ -167,6 +167,8 @@ def _storing_directly(schedule: Schedule, targets: Sequence[Tensor], backend: st
 def _can_store(stage: KernelStage, output: int, write: ScheduledWrite, readers: int) -> bool:
     """Whether no other stage reads the input, and only the thread block that writes an element reads that."""
     call = stage.call
+    if call.has_lookups:
+        return False
     reads = [spec for spec, operand in zip(call.inputs, stage.operands, strict=True) if operand == write.input_index]
     if not reads or readers > 1:
         return not readers

@@ -18,7 +18,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -94,7 +94,7 @@ class StoredTensor(NamedTuple):
 
 
 class TorchOperation(NamedTuple):
-    function: Callable[..., Tensor]
+    function: Any  # of tensors, or a description of work that lowering has a stage for
     operands: tuple[StoredTensor, ...]
     meta: Meta
     why: str = ""  # for `explain`

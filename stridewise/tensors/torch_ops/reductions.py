@@ -9,7 +9,6 @@ from ...formula import reductions
 from ...formula.activations import primitive
 from ...formula.dtypes import HALVES, SUPPORTED, compute_dtype, floating
 from ...formula.graph import Value
-from ...formula.shapes import broadcasts_to
 from ..errors import Unknown
 from ..graph import Traced
 from .elementwise import cast, emit, like
@@ -96,14 +95,6 @@ def gather(input: Traced, dim: int, index: Traced, *, sparse_grad: bool = False)
     if sparse_grad or index.meta.shape != rows.kept_shape or index.meta.dtype not in (torch.int32, torch.int64):
         raise Unknown(_NOT_ONE_OF_EACH)
     return _picked(rows, input, rows.operand(index, torch.int64))
-
-
-def take_along_dim(input: Traced, indices: Traced, dim: int | None = None) -> Traced:
-    rows = _rows_to_pick_from(input, dim, indices)
-    if not broadcasts_to(indices.meta.shape, rows.kept_shape) or indices.meta.dtype != torch.int64:
-        raise Unknown(_NOT_ONE_OF_EACH)
-    length = rows.graph.number(rows.length, torch.int64)
-    return _picked(rows, input, rows.operand(indices, torch.int64).apply("remainder", length))  # as in PyTorch
 
 
 def _rows_to_pick_from(input: Traced, dim: int | None, index: Traced) -> Rows:

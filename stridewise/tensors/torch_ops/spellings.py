@@ -226,7 +226,6 @@ _OF_SHAPES: dict[str, Callable[..., Any]] = {
     "matmul": products.matmul,
     "mm": products.mm,
     "gather": reductions.gather,
-    "take_along_dim": reductions.take_along_dim,
     "repeat_interleave": views.repeat_interleave,
     "detach": views.detach,
     "data": views.data,
