@@ -24,9 +24,9 @@ def compiled_afresh(function: Function, fullgraph: bool = True) -> Function:
     return torch.compile(fresh, dynamic=False, fullgraph=fullgraph, options={"autotune_local_cache": False})
 
 
-def tracing_checkpoints() -> Any:
-    """A context in which Dynamo traces a checkpoint that has side effects, as transformers' layers do."""
-    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def at_its_best() -> Any:
+    """A context in which Dynamo traces `autograd.grad`, and checkpoints with side effects as transformers has."""
+    return torch._dynamo.config.patch(trace_autograd_ops=True, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
 def forget_tuning() -> None:

@@ -1,7 +1,9 @@
 """Whole training steps: timed on a GPU, and counted without one."""
 
 import contextlib
+import functools
 import importlib.util
+import operator
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +15,7 @@ from torch import Tensor
 
 import stridewise as sw
 
-from .inductor import compiled_afresh, forget_tuning, tracing_checkpoints
+from .inductor import at_its_best, compiled_afresh, forget_tuning
 from .networks import NETWORKS, build
 from .rows import COMPILED, OURS
 from .timing import Step, call_time, empty_disk_caches, peak_bytes
@@ -59,9 +61,9 @@ class TrainingStep(Job):
         try:
             float(self.step())
         except RuntimeError as error:
-            if self.implementation != COMPILED:
+            if not self.implementation.startswith(COMPILED):
                 raise
-            self.found = {"error": str(error).partition("\n")[0][:200]}  # it has no second derivative
+            self.found = {"error": str(error).partition("\n")[0][:200]}  # as for a third derivative
         else:
             self.found = {"first_step_us": (time.perf_counter() - start) * 1e6} if self.device == "cuda" else {}
 
@@ -70,6 +72,9 @@ class TrainingStep(Job):
         accelerates = self.implementation == OURS and not drops_in
         model, loss_of = build(self.model, self.device, sw.nn if drops_in else torch.nn, self.tiny)
         run, parameters = self._wrapped(model), list(model.parameters())
+        if self.implementation.startswith(COMPILED) and NETWORKS[self.model].is_second_order:
+            # Inductor has no second derivative, but can compile a first one that is taken inside its graph.
+            run, loss_of = compiled_afresh(functools.partial(loss_of, model), fullgraph=False), operator.call
 
         def step() -> Tensor:
             # A tiny model is there to check the kernels, which `auto` would not run.
@@ -85,10 +90,11 @@ class TrainingStep(Job):
         return step
 
     def _wrapped(self, model: torch.nn.Module) -> Any:
+        if self.implementation.startswith(COMPILED):
+            self.caches.enter_context(at_its_best())
         if peer := NETWORKS[self.model].peers.get(self.implementation):
             return peer[1](model)
         if self.implementation == COMPILED:
-            self.caches.enter_context(tracing_checkpoints())
             return compiled_afresh(model, fullgraph=False)
         return _with_our_backend(self.model, model) if self.implementation == BACKEND else model
 
@@ -99,7 +105,7 @@ class TrainingStep(Job):
 
     def _measured(self) -> Record:
         assert self.step is not None
-        if self.implementation == COMPILED:
+        if self.implementation.startswith(COMPILED):
             forget_tuning()
         record: Record = {"loss": float(self.step()), "second_order": NETWORKS[self.model].is_second_order}
         if self.accelerated is not None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import heads
+from . import graphs, heads
+from .inductor import compiled_afresh
 
 Loss = Callable[[Callable[..., Any]], Tensor]  # of the model, compiled or not
 Built = tuple[nn.Module, Loss]
@@ -114,31 +115,22 @@ def _burgers(tiny: bool, _: Any) -> Built:
     return nn.Sequential(nn.Linear(2, width), nn.Tanh(), *hidden, nn.Linear(width, 1)), loss
 
 
-class _PairEnergy(nn.Module):
-    """Gaussians of each distance, through a filter network and a cosine cutoff."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.centres = nn.Buffer(torch.linspace(0, 5, width // 2))
-        self.filter = nn.Sequential(nn.Linear(width // 2, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
-        self.readout = nn.Linear(width, 1)
-
-    def forward(self, offsets: Tensor) -> Tensor:
-        distance = offsets.square().sum(-1, keepdim=True).sqrt()
-        basis = torch.exp(-10 * (distance - self.centres) ** 2)
-        cutoff = 0.5 * (torch.cos(distance * (torch.pi / 5)) + 1) * (distance < 5)
-        return self.readout((self.filter(basis) * cutoff).sum(1)).sum()
-
-
 def _force_field(tiny: bool, _: Any) -> Built:
     width, atoms, neighbours = (8, 4, 4) if tiny else (128, 8192, 32)
-    offsets, observed = torch.randn(atoms, neighbours, 3, requires_grad=True), torch.randn(atoms, 3)
+    species, positions = torch.randint(10, (atoms,)), torch.rand(atoms, 3, requires_grad=True)
+    edges, observed = graphs.edges(atoms, neighbours), torch.randn(atoms, 3)
 
     def loss(run: Callable[..., Any]) -> Tensor:
-        (slopes,) = torch.autograd.grad(run(offsets), offsets, create_graph=True)
-        return (slopes.sum(1) - observed).square().mean()
+        (slopes,) = torch.autograd.grad(run(species, positions, *edges), positions, create_graph=True)
+        return (slopes - observed).square().mean()
 
-    return _PairEnergy(width), loss
+    return graphs.ForceField(width, 1 if tiny else 3), loss
+
+
+def _graph_attention(tiny: bool, _: Any) -> Built:
+    width, nodes, degree = (2, 4, 4) if tiny else (32, 100_000, 20)
+    x, edges = torch.randn(nodes, 4 * width), graphs.edges(nodes, degree)
+    return graphs.GraphAttention(4, width), lambda run: run(x, *edges)
 
 
 def _lstm_cell(tiny: bool, layers: Any) -> Built:
@@ -159,6 +151,13 @@ def _size_of(result: Tensor) -> Tensor:
 
 _LLAMA = _language_model("llama", "CausalLM", num_key_value_heads=2)
 _LLAMA = _LLAMA._replace(peers={"Liger": ("liger_kernel", _patched_by_liger)})
+_DETERMINISTIC = {
+    "eager, deterministic": ("torch", graphs.deterministic(lambda model: model)),
+    "torch.compile, deterministic": (
+        "torch",
+        graphs.deterministic(lambda model: compiled_afresh(model, fullgraph=False)),
+    ),
+}
 _ALL = {
     "Llama": _LLAMA,
     "Llama, fine-tuning": _fine_tuned(_LLAMA),
@@ -167,7 +166,8 @@ _ALL = {
     "head, DPO of 32,768 tokens": _head(heads.Preferences, 32768),
     "optimizer": Network(_optimizer, torch.float32, has_backward=False),
     "physics-informed network": Network(_burgers, torch.float32, is_second_order=True),
-    "force field": Network(_force_field, torch.float32, is_second_order=True),
+    "force field": Network(_force_field, torch.float32, is_second_order=True, gpu_bytes=8 << 30, peers=_DETERMINISTIC),
+    "graph attention": Network(_graph_attention, torch.float32, gpu_bytes=8 << 30, peers=_DETERMINISTIC),
     "GPT-2": _language_model(
         "gpt2", "CausalLM", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0
     ),

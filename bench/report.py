@@ -46,7 +46,7 @@ def _sections(results: Results) -> Iterator[tuple[str, Sequence[str], Iterable[S
     measures = ["Step, us", "Speed over eager", "Peak memory", "First step, s", "Loss", "Calls that accelerate took"]
     yield "Training steps", ["Model", "Implementation", *measures], (_model(r, steps) for r in steps.values())
     yield (
-        "Counted, not timed: a training step's bytes outside matrix products, convolutions, attention and embeddings",
+        "Counted, not timed: a training step's bytes outside matrix products, convolutions and attention",
         ["Model", "Eager", "With the backend", "Eager's over ours"],
         (
             [r["model"], size_name(r["eager_bytes"]), size_name(r["bytes"]), f"{r['eager_bytes'] / r['bytes']:.2f}"]
@@ -160,7 +160,14 @@ def _model(r: dict[str, Any], steps: dict[Any, Any]) -> list[str]:
 def _missed_model_targets(steps: dict[Any, Any]) -> Iterator[list[str]]:
     for model, ours in ((model, r) for (model, name), r in steps.items() if name == BACKEND):
         row = {name: r for (other, name), r in steps.items() if other == model} | {OURS: ours}
-        for peer in ("eager", COMPILED, "Liger"):
+        deterministic = [name for name in row if name.endswith("deterministic")]
+        for peer, least in {
+            **dict.fromkeys(deterministic, 2),
+            **({COMPILED: 1 / 1.2} if deterministic else {}),
+        }.items():
+            if peer in row and speedup(row, peer, "call_us") < least:
+                yield [model, f"{least:.2g} of {peer}", f"{speedup(row, peer, 'call_us'):.2f}"]
+        for peer in ("eager", "Liger") if deterministic else ("eager", COMPILED, "Liger"):
             if peer in row and is_loss(row, peer, "call_us"):
                 yield [model, f"no slower than {peer}", f"{speedup(row, peer, 'call_us'):.2f}"]
         if "unchunked" in row and speedup(row, "unchunked", "call_us") < 1 / 1.05:

@@ -1,6 +1,6 @@
-"""Fit a Morse potential to forces. A force is a derivative, so each training step needs a second one.
+"""Fit a Morse potential to the forces on atoms. A force is a derivative, so each training step needs a second one.
 
-The model is ordinary PyTorch, and one line compiles it. Inductor would refuse the second derivative.
+The model is ordinary PyTorch, and one line compiles it, gathers and scatters included.
 """
 
 from collections.abc import Callable
@@ -8,37 +8,38 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-import stridewise  # noqa: F401  (only a checkout that is not installed needs this)
+import stridewise as sw
 
 
 class Morse(nn.Module):
-    """The energy of some pairs of atoms, from the vectors between them."""
+    """The energy of each atom, from its distances to its neighbours."""
 
     def __init__(self, depth: float, stiffness: float, rest: float) -> None:
         super().__init__()
         self.depth, self.stiffness, self.rest = (nn.Parameter(torch.tensor(x)) for x in (depth, stiffness, rest))
 
-    def forward(self, offsets: Tensor) -> Tensor:
-        distance = offsets.square().sum(-1).sqrt()
-        return (self.depth * torch.expm1(self.stiffness * (self.rest - distance)) ** 2).sum()
+    def forward(self, positions: Tensor, senders: Tensor, receivers: Tensor) -> Tensor:
+        distance = (positions[senders] - positions[receivers]).norm(dim=-1)
+        energy = self.depth * torch.expm1(self.stiffness * (self.rest - distance)) ** 2
+        return positions.new_zeros(len(positions)).index_add(0, receivers, energy)
 
 
-def forces(energy: Callable[[Tensor], Tensor], offsets: Tensor) -> Tensor:
-    (slope,) = torch.autograd.grad(energy(offsets), offsets, create_graph=True)
+def forces(energy: Callable[..., Tensor], positions: Tensor, pairs: Tensor) -> Tensor:
+    (slope,) = torch.autograd.grad(energy(positions, *pairs).sum(), positions, create_graph=True)
     return -slope
 
 
 def main(device: str) -> None:
-    directions = nn.functional.normalize(torch.randn(200, 3, device=device))
-    offsets = (directions * torch.linspace(0.9, 3, 200, device=device)[:, None]).requires_grad_()
-    truth, model = Morse(1.5, 1.2, 1.3).to(device), Morse(1.0, 1.0, 1.0).to(device)
-    observed, parameters = forces(truth, offsets).detach(), list(model.parameters())
-    energy = torch.compile(model, backend="stridewise")
+    lattice = torch.cartesian_prod(*[torch.arange(3.0, device=device) * 1.3] * 3)
+    positions = (lattice + 0.1 * torch.randn_like(lattice)).requires_grad_()
+    pairs = (torch.cdist(lattice, lattice) < 2).fill_diagonal_(False).nonzero().T
+    truth, model = Morse(1.5, 1.2, 1.3).to(device), sw.compile(Morse(1.0, 1.0, 1.0).to(device))
+    observed, parameters = forces(truth, positions, pairs).detach(), list(model.parameters())
     optimizer = torch.optim.LBFGS(parameters, max_iter=40, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        error = (forces(energy, offsets) - observed).square().mean()
+        error = (forces(model, positions, pairs) - observed).square().mean()
         error.backward(inputs=parameters)
         return error.detach()
 

@@ -3,9 +3,10 @@
 import torch
 from torch.nn import functional
 
-from stridewise.tensors.torch_ops import rewrites, spellings, views
+from stridewise.tensors.torch_ops import indexing, rewrites, spellings, views
 
 ALIASES = {alias for names in spellings._ALIASES.values() for alias in names.split()}
+LOOKUPS = {function.__name__.strip("_") for function in indexing.INDEXING}
 RANDOM = {function.__name__.removesuffix("_") for function in rewrites.DRAWS}
 
 
@@ -17,4 +18,4 @@ def public(names):
 
 
 COMPUTING = public({*spellings._OF_VALUES, *spellings._LAYERS})
-KNOWN = (COMPUTING | RANDOM | public({*spellings._OF_SHAPES, *views.VIEWS, "copy"})) - ALIASES
+KNOWN = (COMPUTING | RANDOM | public({*spellings._OF_SHAPES, *views.VIEWS, *LOOKUPS, "copy"})) - ALIASES

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stridewise as sw
 from stridewise.autograd import spare_seeds
@@ -127,3 +128,29 @@ def test_a_gradient_may_go_over_the_one_that_a_product_has_just_made(monkeypatch
         assert_close(torch.autograd.grad(y, leaves, given, retain_graph=True), wanted)
     assert torch.equal(given, seed)
     assert function is not gated or any(step.op == "after_loads" for step in launches[-1].formula.steps)
+
+
+@pytest.mark.parametrize("function", [lambda x, w: (x @ w).tanh() @ w, lambda x, w: F.silu(x @ w) * (x @ w.T) @ w])
+def test_a_second_derivative_adds_no_gradients_of_saved_tensors_apart(function):
+    def step(function):
+        y = function(x, w)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(y.sum() + slope.square().sum(), w)
+
+    class Additions(TorchDispatchMode):
+        count = 0
+        ignore_compile_internals = classmethod(lambda cls: True)
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += func.overloadpacket in (torch.ops.aten.add, torch.ops.aten.add_) and args[0].shape == x.shape
+            return func(*args, **kwargs or {})
+
+    x, w, ours = (
+        randn(40, 8, dtype=torch.float64, grad=True),
+        randn(8, 8, dtype=torch.float64, grad=True),
+        compiled(function),
+    )
+    assert_close(step(ours), step(function))
+    with Additions() as additions:
+        step(ours)
+    assert additions.count <= 2  # where two matrix products meet

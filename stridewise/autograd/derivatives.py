@@ -143,5 +143,5 @@ class _Derivation:
             )
 
         inputs, specs = tuple(renumbered(self.pool[index]) for index in operands), tuple(map(renumbered, specs))
-        derivative = Call(formula, call.shape, inputs, specs, call.device, call.reduced, call.indices)
+        derivative = Call(formula, call.shape, inputs, specs, call.device, call.reduced, call.indices, passes_on=True)
         return Derivative(derivative.prepared(), operands, results)

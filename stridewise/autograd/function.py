@@ -24,6 +24,7 @@ from .binding import Backend, Runner, runner_for
 from .derivatives import Derivative, Flags, gradients, saving, tangents
 from .kept import unpack_and_keep
 from .parts import Part, parts_of
+from .passing_on import passing_on
 from .signatures import Bindings, signature
 from .spare_seeds import run_over_a_spare
 
@@ -64,6 +65,9 @@ def run_differentiably(runner: Runner, operands: tuple[Operand, ...]) -> Sequenc
             return _apply_in_parts(runner, operands, parts)
         if call.detached:
             operands = _detaching(call.detached, operands)
+        if call.passes_on:
+            count, runner = len(call.outputs), passing_on(runner, operands)
+            return set_apart(_apply_plain(*operands, runner), runner.call.apart, runner.call.with_handles)[:count]
         outputs: Sequence[Tensor] = _apply_plain(*operands, runner)
         return set_apart(outputs, call.apart, call.with_handles) if call.apart or call.with_handles else outputs
     return runner.run(operands)

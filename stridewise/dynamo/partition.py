@@ -62,6 +62,10 @@ class _Partition:
         self.inputs_behind = inputs_behind(graph)
         self.readers: dict[Node, list[Node]] = defaultdict(list)  # the steps that use each input, or update it
         self.updates: dict[Node, list[Node]] = defaultdict(list)
+        # As positions or collocation points are. Their gradient is then usually differentiated again.
+        self.has_a_variable = any(
+            map(_is_a_variable, tensors_in([example(x) for x in graph.find_nodes(op="placeholder")]))
+        )
         self.barrier = -1  # the position of the last node that may have changed a mode or a tensor
         for node in list(graph.nodes):
             self._visit(node)
@@ -195,7 +199,14 @@ class _Partition:
         constant = frozenset(operands if any(verdict(step).updates for step in steps) else ())
         return Region(
             body_of(nodes, inputs, results),
-            Uses(private, visible - saved, visible & saved, apart=visible, constant=constant),
+            Uses(
+                private,
+                visible - saved,
+                visible & saved,
+                apart=visible,
+                constant=constant,
+                passes_on=self.has_a_variable,
+            ),
             len(inputs.operands),
             frozenset(index for index, x in operands.items() if x.last_write >= self.order[before]),
             frozenset(index for index, x in operands.items() if x.is_shared and not self.is_recomputed),
@@ -248,6 +259,10 @@ def _gets_a_new_gradient(node: Node) -> bool:
     if len(node.users) != 1 or (user := next(iter(node.users))).target not in _PRODUCTS or node not in user.args[:2]:
         return False
     return node not in (*user.args[2:], *user.kwargs.values()) and all(map(is_ordinary, map(example, user.args[:2])))
+
+
+def _is_a_variable(x: torch.Tensor) -> bool:
+    return x.is_leaf and x.requires_grad and not isinstance(x, torch.nn.Parameter)
 
 
 def _device(node: Node) -> torch.device:

@@ -24,6 +24,7 @@ from .nodes import concrete, elements, example, function_of, is_ordinary, is_pic
 from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
 from .updates import mark_updates
 
+_ROW_LOOKUPS = ("embedding", "index_select", "getitem")
 _FACTORIES: dict[Any, Any] = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_full": torch.full}
 
 
@@ -38,6 +39,7 @@ def prepare(graph: Graph, may_update: bool) -> None:
     take_lists_apart(graph)
     _drop_unused(graph)
     _write_to_copies(graph)
+    _leave_sparse_lookups(graph)
     take_heads(graph)
     add_casts(graph)
     for node in list(graph.nodes):
@@ -131,6 +133,16 @@ def _is_dense(x: Any) -> bool:
     """So that a copy has its strides."""
     layout = concrete((x.shape, x.stride())) if isinstance(x, Tensor) and is_ordinary(x) else ((None,), ())
     return None not in (*layout[0], *layout[1]) and is_dense(*layout)
+
+
+def _leave_sparse_lookups(graph: Graph) -> None:
+    """A region's backward would read the table, and so need a copy of it: more than PyTorch keeps of the rows."""
+    lookups = [x for x in graph.nodes if role(x) is Role.COMPUTES and name_of(x) in _ROW_LOOKUPS and not is_pick(x)]
+    memory = buffers(graph) if lookups else {}
+    for node in lookups:
+        tables = [x for x in node.all_input_nodes if any(y.is_floating_point() for y in tensors_in(example(x)))]
+        if any(memory[x].is_shared and 2 * elements(x) > elements(node) for x in tables):
+            decide(node, Verdict(Role.READS, "it takes few rows of a large table"))
 
 
 def _add_seed(node: Node) -> None:

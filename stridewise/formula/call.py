@@ -85,6 +85,7 @@ class Call:
     visible: frozenset[int] = frozenset()  # those of them that the caller may hook or drop
     reread: frozenset[int] = frozenset()  # those of them that PyTorch's backward would read; see autograd/apart.py
     spare_seeds: frozenset[int] = frozenset()  # those of them whose incoming gradients nobody else will hold
+    passes_on: bool = False  # its backward will probably be differentiated too; see autograd/passing_on.py
 
     def prepared(self) -> "Call":
         """Itself, with what every run asks of it worked out. A replay then copies that for new sizes."""
@@ -135,7 +136,7 @@ class Call:
     @cached_property
     def apart(self) -> frozenset[int]:
         """The outputs that need a node of their own, or a backward from the others would call their hooks with None."""
-        return self.visible if len(self.branches) + self.hidden > 1 else frozenset()
+        return self.visible if len(self.branches) > 1 or self.hidden else frozenset()
 
     @cached_property
     def with_handles(self) -> frozenset[int]:

@@ -45,6 +45,7 @@ class Uses(NamedTuple):
     spare_seeds: frozenset[int] = frozenset()  # their gradients will be new tensors, which nobody else holds
     constant: frozenset[int] = frozenset()  # inputs that need no gradient
     exposed: frozenset[int] = frozenset()  # inputs that others may overwrite, so that only copies may be saved
+    passes_on: bool = False  # see `Call`
     are_shards: bool = False  # so a dimension that is taken apart could send them to PyTorch
     is_one_operation: bool = False  # as a fused cell is, so that nothing but its results is rounded
 
@@ -121,6 +122,7 @@ class _Lowering:
             saved=tuple(sorted(saved)),
             visible=among(uses.apart),
             reread=among(uses.reread),
+            passes_on=uses.passes_on,
             spare_seeds=among(uses.spare_seeds) - saved,
         )
         stored = list(outputs)
