@@ -16,6 +16,8 @@ from stridewise.models.explanation import planned_calls
 from stridewise.planning.plan import H100_MULTIPROCESSORS, plan
 from stridewise.planning.work import Memory
 
+from .graph_layers import dot_product_attention
+
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (75, 80, 86, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)
 }
@@ -79,9 +81,11 @@ def main(target):
     calls = [(CASES[name].ours, make_inputs(name, "bf16", 1 << 24, "meta")) for name in names]
     calls.append((sw.fuse(lambda x: x.amin(0)), [torch.empty(4096, 64, dtype=torch.float64, device="meta")]))
     calls.append((sw.tanh, [torch.empty(1000, dtype=torch.float16, device="meta")]))
+    nodes, index = torch.empty(500, 4, 32, device="meta"), torch.empty(9000, dtype=torch.long, device="meta")
+    calls.append((sw.fuse(dot_product_attention), [nodes.bfloat16(), nodes[:1].bfloat16(), index, index.clone()]))
     for function, inputs in calls:
         for call in planned_calls(function, inputs, {}):
-            launches += call.forward.launches + call.backward.launches
+            launches += call.forward.launches + call.backward.launches if call.forward else ()
     for launch in launches:
         assert compile_launch(launch, target).kernel
     print("compiled")

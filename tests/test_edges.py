@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
-from stridewise.planning import edges as planning
+from stridewise.planning import edge_launch as planning
 from stridewise.runtime.operands import tensors_in
 
 from . import graph_layers as layers
@@ -186,7 +186,7 @@ BAD = {
     "each element": lambda x, index: x.T.gather(1, index.repeat_interleave(4).view(4, 3)) * 2,
     "index_add": lambda x, index: x.index_add(0, index, x[:3] * 2),
     "embedding": lambda x, index: F.embedding(index, x) * 2,
-    "beside one that wraps": lambda x, index: (x[index] * 2).cumsum(0) + x.index_select(0, index),
+    "beside one that wraps": lambda x, index: (x[many := index.repeat(4)] * 2).cumsum(0) + x.index_select(0, many),
 }
 
 

@@ -61,29 +61,31 @@ def copying(edges: Spec, dtype: torch.dtype, device: torch.device) -> Call:
     return Call(formula, edges.shape, (edges,), (output,), device, branches=(0,) * dtype.is_floating_point)
 
 
-def on_edges(spec: Spec, call: Call, is_output: bool) -> Spec:
-    """The tensor of edges that an indexed one stands for. Before a scatter adds them up, they are not rounded."""
+def _on_edges(call: Call, nth: int) -> Spec:
+    """The tensor of edges for which an input or output stands. Before a scatter adds them up, they are not rounded."""
+    spec = (call.inputs + call.outputs)[nth]
     if not spec.lookup:
         return spec
     shape = resized(spec.shape, spec.lookup.dim, call.inputs[spec.lookup.operand].shape[0])
-    return Spec(shape, dense_strides(shape), compute_dtype(spec.dtype) if is_output else spec.dtype, spec.windows)
+    return Spec(
+        shape, dense_strides(shape), spec.dtype if nth < len(call.inputs) else compute_dtype(spec.dtype), spec.windows
+    )
 
 
 def without_lookups(call: Call) -> Call:
-    inputs, outputs = (
-        [on_edges(x, call, x_is_output) for x in specs]
-        for specs, x_is_output in ((call.inputs, False), (call.outputs, True))
-    )
-    return replace(call, inputs=tuple(inputs), outputs=tuple(outputs))
+    specs = tuple(_on_edges(call, nth) for nth in range(len(call.inputs + call.outputs)))
+    return replace(call, inputs=specs[: len(call.inputs)], outputs=specs[len(call.inputs) :])
 
 
-def moving_alone(spec: Spec, call: Call, is_output: bool) -> Call:
-    """The gather of one of a call's inputs, or the scatter of an output. Its second operand is the index."""
+def moving_alone(call: Call, nth: int) -> Call:
+    """The gather or the scatter of one of a call's inputs and outputs. Its second operand is the index."""
+    spec, edges = (call.inputs + call.outputs)[nth], _on_edges(call, nth)._replace(windows=())
     assert spec.lookup
-    edges = on_edges(spec, call, is_output)._replace(windows=())
     copy = copying(edges, edges.dtype, call.device)
     table, index = through(edges, copy, spec, spec.lookup._replace(operand=1)), call.inputs[spec.lookup.operand]
-    return replace(copy, inputs=(edges, index), outputs=(table,)) if is_output else replace(copy, inputs=(table, index))
+    if nth < len(call.inputs):
+        return replace(copy, inputs=(table, index))
+    return replace(copy, inputs=(edges, index), outputs=(table,))
 
 
 def identity(op: str, dtype: torch.dtype) -> int | float:

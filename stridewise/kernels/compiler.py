@@ -15,7 +15,7 @@ from triton.runtime import driver
 
 from ..formula.primitives import CHECKS
 from ..planning.arguments import Reduction, RowPass, RowTerm, Runtime
-from ..planning.edges import EdgeLaunch
+from ..planning.edge_launch import EdgeLaunch
 from ..planning.passes import Term
 from ..planning.plan import H100_MULTIPROCESSORS, Launch
 from ..sizes import pinned

@@ -1,4 +1,4 @@
-"""The kernel of a call that gathers or scatters. planning/edges.py describes its lanes, its runs and its arguments.
+"""The kernel of a call that gathers or scatters. planning/edge_launch.py describes its lanes, runs and arguments.
 
 Its indices have been checked, so it reads and writes within bounds. It uses no atomics.
 """
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..planning.arguments import Reduction
-from ..planning.edges import EdgeLayout, Pointers, Runs
+from ..planning.edge_launch import EdgeLayout, Pointers, Runs
 from .arithmetic import maximum, minimum
 from .indexing import store
 from .language import convert, device_function, loop_bound

@@ -1,6 +1,7 @@
 """Bind a call with lookups to compiled kernels, as a function of its operands."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..formula.call import Call, Spec
-from ..formula.edges import copying, identity, moving_alone, on_edges, without_lookups
-from ..formula.shapes import dense_strides
-from ..planning.edges import EdgePlan, PartialSums, plan_edges
+from ..formula.edges import identity, moving_alone, without_lookups
+from ..planning.edges import EdgePlan, plan_edges
 from ..planning.work import Memory
 from .runner import Run, bound_to_memory, picker
 
@@ -35,10 +35,9 @@ def _bound(call: Call, plan: EdgePlan) -> Run:
         (compiler.starter(launch, device), picker([port.tensor for port in launch.tensors]), picker(launch.scalars))
         for launch in plan.launches
     ]
-    sums = [(own, finishing(call, own, plan)) for own in plan.sums]
     finishes = [
-        (own, bound_to_memory(sum, (Memory(sum.inputs[0].strides), Memory(sum.outputs[0].strides)), (0,)))
-        for own, sum in sums
+        (own, bound_to_memory(own.call, tuple(Memory(x.strides) for x in own.call.inputs + own.call.outputs), (0,)))
+        for own in plan.sums
     ]
 
     def run(operands: tuple[Any, ...]) -> tuple[Tensor, ...]:
@@ -48,21 +47,10 @@ def _bound(call: Call, plan: EdgePlan) -> Run:
         for start, pointers, scalars in launches:
             start(pointers(tensors), scalars(tensors))
         for own, finish in finishes:
-            finish((tensors[own.scratch].view(own.shape), outputs[own.output]))
+            finish((tensors[own.scratch].view(own.call.shape), outputs[own.output]))
         return outputs
 
     return run
-
-
-def finishing(call: Call, sums: PartialSums, plan: EdgePlan) -> Call:
-    """The call that adds up partial sums."""
-    output, dtype = (
-        call.outputs[sums.output],
-        plan.scratch[sums.scratch - len(call.inputs + call.outputs) - 2 * len(plan.sorted)][1],
-    )
-    copy = copying(Spec(sums.shape, dense_strides(sums.shape), dtype), dtype, call.device)
-    output = output._replace(windows=(output.window(sums.window, call.shape),))
-    return Call(copy.formula, copy.shape, copy.inputs, (output,), call.device).prepared()
 
 
 def _allocate(spec: Spec, call: Call) -> Tensor:
@@ -83,25 +71,22 @@ def _keys_and_order(index: Tensor) -> tuple[Tensor, Tensor]:
 def _in_three_steps(call: Call, memory: Sequence[Memory | None]) -> Run:
     """Gather, run an ordinary call, and scatter."""
 
-    def alone(spec: Spec, own: Memory | None, is_output: bool) -> Run | None:
-        return (
-            edge_run(moving_alone(spec, call, is_output), (own, memory[spec.lookup.operand])) if spec.lookup else None
-        )
-
-    def moved(runs: Sequence[Run | None], specs: Sequence[Spec], tensors: Any, operands: Any) -> tuple[Any, ...]:
-        return tuple(
-            run((x, operands[spec.lookup.operand]))[0] if run and spec.lookup else x
-            for run, spec, x in zip(runs, specs, tensors, strict=True)
-        )
-
-    plain = without_lookups(call).prepared()
-    gathers = [alone(spec, own, False) for spec, own in zip(call.inputs, memory, strict=True)]
-    scatters = [alone(spec, Memory(on_edges(spec, call, True).strides), True) for spec in call.outputs]
+    plain, count = without_lookups(call).prepared(), len(call.inputs)
     between = [
-        Memory(edges.strides) if gather else own
-        for gather, edges, own in zip(gathers, plain.inputs, memory, strict=True)
+        Memory(y.strides) if x.lookup else own for x, y, own in zip(call.inputs, plain.inputs, memory, strict=True)
     ]
+    sources = [*memory, *(Memory(spec.strides) for spec in plain.outputs)]
+    moves = {  # by position among the inputs and outputs, each with its index
+        nth: (edge_run(moving_alone(call, nth), (sources[nth], memory[spec.lookup.operand])), spec.lookup.operand)
+        for nth, spec in enumerate(call.inputs + call.outputs)
+        if spec.lookup
+    }
     middle = bound_to_memory(plain, tuple(between), ())
-    return lambda operands: moved(
-        scatters, call.outputs, middle(moved(gathers, call.inputs, operands, operands)), operands
-    )
+
+    def run(operands: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        def moved(nth: int, x: Any) -> Any:
+            return moves[nth][0]((x, operands[moves[nth][1]]))[0] if nth in moves else x
+
+        return tuple(starmap(moved, enumerate(middle(tuple(starmap(moved, enumerate(operands)))), count)))
+
+    return run

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..planning.edges import EdgeLaunch
+from ..planning.edge_launch import EdgeLaunch
 from ..planning.plan import Launch, Plan
 from ..runtime.dry_run import Place
 

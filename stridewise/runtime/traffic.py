@@ -14,7 +14,6 @@ from .. import torch_internals as internals
 from ..autograd.walking import nodes_behind
 from ..formula.call import Call
 from ..formula.edges import moving_alone, without_lookups
-from ..kernels.edge_runner import finishing
 from ..planning.edges import EdgePlan, plan_edges
 from ..planning.plan import H100_MULTIPROCESSORS, Plan, plan
 from ..planning.work import Memory
@@ -135,15 +134,10 @@ def _planned_with_lookups(call: Call, memory: Sequence[Memory | None]) -> Plan:
     if 0 in call.shape:
         return Plan()
     if (own := plan_edges(call, memory)) is None:
-        calls = [
-            moving_alone(x, call, nth >= len(call.inputs))
-            for nth, x in enumerate(call.inputs + call.outputs)
-            if x.lookup
-        ]
-        calls.append(without_lookups(call))
-        own = EdgePlan((), (), (), ())
+        calls = [moving_alone(call, nth) for nth, spec in enumerate(call.inputs + call.outputs) if spec.lookup]
+        calls, own = [*calls, without_lookups(call)], EdgePlan((), (), (), ())
     else:
-        calls = [finishing(call, sums, own) for sums in own.sums]
+        calls = [sums.call for sums in own.sums]
     plans = [planned(x, [None if y.is_number else Memory(y.strides) for y in x.inputs + x.outputs]) for x in calls]
     filled = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in call.outputs if spec.lookup and own.launches)
     moved = filled + sum(launch.bytes for launch in own.launches) + sum(x.bytes for x in plans)
