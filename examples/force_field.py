@@ -30,7 +30,7 @@ def forces(energy: Callable[..., Tensor], positions: Tensor, pairs: Tensor) -> T
 
 
 def main(device: str) -> None:
-    lattice = torch.cartesian_prod(*[torch.arange(3.0, device=device) * 1.3] * 3)
+    lattice = torch.cartesian_prod(*[torch.arange(2.0, device=device) * 1.3] * 3)
     positions = (lattice + 0.1 * torch.randn_like(lattice)).requires_grad_()
     pairs = (torch.cdist(lattice, lattice) < 2).fill_diagonal_(False).nonzero().T
     truth, model = Morse(1.5, 1.2, 1.3).to(device), sw.compile(Morse(1.0, 1.0, 1.0).to(device))

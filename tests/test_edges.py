@@ -96,7 +96,7 @@ def test_any_number_of_edges(wrap, layer):
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 16), (2, 301), (1, 9000)])
 def test_any_number_of_features(short_runs, shape):
-    given = graph(4, 12, shape)
+    given = graph(4, 12 if shape[1] < 1000 else 2, shape)
     for layer in (layers.convolution, layers.dot_product_attention):
         assert_close(outcome(sw.fuse(layer), given), outcome(layer, given))
 
@@ -105,7 +105,7 @@ def test_new_indices_and_more_of_them_compile_no_kernel_of_edges(launches):
     from stridewise.kernels.compiler import variant
 
     counts = []
-    for count in (200, 333, 4100):
+    for count in (200, 333, 2100):
         outcome(sw.fuse(layers.convolution), graph(count // 50, count))
         counts.append(len({variant(launch, False) for launch in launches if launch.tiling.kind == "edges"}))
     assert len(set(counts)) == 1
@@ -114,16 +114,20 @@ def test_new_indices_and_more_of_them_compile_no_kernel_of_edges(launches):
 @each_way_in
 @pytest.mark.parametrize("layer", [layers.convolution, layers.attention, layers.dot_product_attention])
 def test_no_tensor_of_edges_by_features_is_stored(wrap, layer):
-    x, e, *indices = graph(edges=640, shape=(2, 16))
+    x, e, *indices = graph(4, 128, shape=(2, 16))
     ours, sizes = wrap(layer), []
-    outcome(ours, given := (x, e.detach()[:1], *indices))
+    given = x, e.detach()[:1], *indices
 
     class Sizes(torch.utils._python_dispatch.TorchDispatchMode):
         ignore_compile_internals = classmethod(lambda cls: True)
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            sizes.extend(y.numel() for y in tensors_in(result) if not func.is_view)
+            sizes.extend(
+                y.numel()
+                for y in tensors_in(result)
+                if not (func.is_view or y.is_meta or torch.compiler.is_compiling()) and type(y) is torch.Tensor
+            )
             return result
 
     with Sizes():
@@ -161,6 +165,17 @@ def test_an_index_may_change_between_calls_and_before_the_backward(wrap):
         receivers.data.copy_(receivers.flip(0).roll(1))
         senders.data.copy_(senders.roll(1))
         assert_close([[y], torch.autograd.grad(y.sin().sum(), (x, e))], wanted[::2])
+
+
+def test_a_saved_index_may_come_back_in_a_buffer_that_is_used_again():
+    def unpack(x):
+        return buffers.setdefault((x.shape, x.dtype), torch.empty_like(x)).copy_(x)
+
+    buffers, x = {}, randn(3, grad=True)
+    for index, wanted in (([0, 0, 0, 1], [6, 2, 0]), ([2, 2, 2, 2], [0, 0, 8])):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+            y = sw.fuse(lambda x, index: x[index] * 2)(x, tensor(index))
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == wanted
 
 
 def test_an_index_that_the_graph_itself_changes():

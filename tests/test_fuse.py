@@ -244,7 +244,7 @@ WEIGHT = torch.ones(3, device=DEVICE)
         (lambda x: torch.inference_mode()(torch.sin)(x), "`inference_mode`"),
         (lambda x: torch.vmap(torch.sin)(x[None]), "`vmap`"),
         (lambda x: torch.add(x, x, out=x * 2), "`add` with these arguments"),
-        (lambda x: x @ x[None], "not a matrix"),
+        (lambda x: x @ x[None, :, None], "not a matrix"),
         (lambda x: x * x.item(), "`item`"),
         (lambda x: x * math.sqrt(x), "`__float__`"),
         (lambda x: F.gelu(x, approximate="fast"), "`gelu` with these arguments"),

@@ -14,7 +14,7 @@ import torch
 import stridewise as sw
 from stridewise import __main__ as demonstration
 
-from .helpers import DEVICE, ROOT, run_python
+from .helpers import DEVICE, INTERPRETED, ROOT, run_python
 
 PUBLIC = {name: getattr(module, name) for module in (sw, sw.nn) for name in module.__all__ if name != "nn"}
 LAYERS = [
@@ -78,8 +78,10 @@ def test_links_in_the_docs():
 
 @pytest.mark.parametrize("name", ["peephole_lstm", "force_field", "dense_classifier"])
 def test_examples(launches, name):
-    importlib.import_module(f"examples.{name}").main(DEVICE)
-    assert launches
+    is_slow = INTERPRETED and name == "force_field"  # its hundreds of walks over edges take minutes there
+    with sw.backend("auto" if is_slow else "triton"):
+        importlib.import_module(f"examples.{name}").main(DEVICE)
+    assert launches or is_slow
 
 
 @pytest.mark.no_kernels

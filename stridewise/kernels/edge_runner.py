@@ -12,11 +12,17 @@ from ..formula.call import Call, Spec
 from ..formula.edges import identity, moving_alone, without_lookups
 from ..planning.edges import EdgePlan, plan_edges
 from ..planning.work import Memory
+from ..torch_internals import version
 from .runner import Run, bound_to_memory, picker
 
-# By the memory of a checked index, which is the library's own and never written. So an entry lasts as long as the
+# By the memory of each checked index, which is the library's own and never written. So an entry lasts as long as the
 # forward that made that tensor, and its backwards.
 _sorted: WeakKeyDictionary[torch.UntypedStorage, dict[Any, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+
+
+def sort_only_once(index: Tensor) -> None:
+    """For a tensor of ours. Any other may be a buffer that a saved-tensor hook fills again."""
+    _sorted[index.untyped_storage()] = {}
 
 
 def edge_run(call: Call, memory: Sequence[Memory | None]) -> Run:
@@ -61,8 +67,8 @@ def _allocate(spec: Spec, call: Call) -> Tensor:
 
 
 def _keys_and_order(index: Tensor) -> tuple[Tensor, Tensor]:
-    known = _sorted.setdefault(index.untyped_storage(), {})
-    key = index.storage_offset(), len(index), index.is_cuda and torch.cuda.current_stream(index.device)
+    known = _sorted.get(index.untyped_storage(), {})
+    key = index.storage_offset(), len(index), version(index), index.is_cuda and torch.cuda.current_stream(index.device)
     if key not in known:
         known[key] = tuple(torch.sort(index, stable=True))  # type: ignore[assignment]
     return known[key]

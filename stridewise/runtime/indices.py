@@ -17,6 +17,7 @@ from ..autograd.function import apply
 from ..cache import Section
 from ..formula.call import Call, Spec
 from ..formula.graph import Graph
+from ..kernels.edge_runner import sort_only_once
 from .stages import Outputs, Stage
 
 
@@ -58,7 +59,10 @@ class IndexStage(Stage):
 
     def _checked(self, index: Tensor, backend: Backend) -> Outputs:
         key = Spec.of(index), self.check.dtype, self.check.wraps, index.device
-        return apply(_calls.find(key) or _calls.put(key, _checking(*key)), (index, self.check.size), backend)
+        (copy,) = apply(_calls.find(key) or _calls.put(key, _checking(*key)), (index, self.check.size), backend)
+        if not internals.hides_data(copy):
+            sort_only_once(internals.below_transforms(copy))
+        return (copy,)
 
 
 def _checking(index: Spec, dtype: torch.dtype, wraps: bool, device: torch.device) -> Call:
