@@ -47,6 +47,11 @@ def both_ways(x, e, senders, receivers):
     return total.index_add_(0, senders, -force), force
 
 
+def pair_forces(x, e, senders, receivers):
+    force, zeros = (x[senders] - x[receivers]).tanh() * e, torch.zeros_like(x)
+    return zeros.index_add(0, receivers, force) - zeros.index_add(0, senders, force)
+
+
 def gated_halves(x, e, senders, receivers):
     gate, value = (x[senders] + e).flatten(1).chunk(2, -1)
     return torch.zeros_like(x.flatten(1).chunk(2, -1)[0]).index_add(0, receivers, gate.sigmoid() * value)
@@ -86,6 +91,7 @@ LAYERS = [
     normed_messages,
     largest_message,
     both_ways,
+    pair_forces,
     gated_halves,
     in_a_batch,
     over_all_edges,

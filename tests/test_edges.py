@@ -73,6 +73,22 @@ def test_forward_mode_and_batched_gradients():
     check_derivatives(lambda *leaves: sw.fuse(layers.convolution)(*leaves, senders, receivers), leaves)
 
 
+@pytest.mark.parametrize("embed", [lambda w, i: F.embedding(i, w, 1), lambda w, i: torch.embedding(w, i, 1)])
+def test_a_padding_row_has_a_tangent_but_no_gradient(backend, embed):
+    def derivatives(function):
+        along = lambda w, t: torch.func.jvp(lambda w: function(w, index), (w,), (t,))[1]  # noqa: E731
+        return along(*given), torch.func.grad(lambda w, t: along(w, t).square().sum(), (0, 1))(*given)
+
+    index, given = tensor([1, 0, 1, 2]), (randn(3, 4), randn(3, 4))
+    plain = lambda w, index: embed(w, index).sin()  # noqa: E731
+    assert_close(derivatives(sw.fuse(plain)), derivatives(plain))
+
+
+def test_integers_are_added_with_a_whole_alpha():
+    given = tensor([1, 2]), 0, tensor([0, 0, 1]), tensor([3, 5, 7])
+    assert sw.fuse(torch.index_add)(*given, alpha=2.5).tolist() == [17, 16]
+
+
 @pytest.mark.parametrize("dims", [(0, None, None, None), (None, 0, None, None), (0, 0, 0, None), (None, None, 0, 0)])
 def test_vmap(dims):
     def slopes(function):
@@ -112,7 +128,9 @@ def test_new_indices_and_more_of_them_compile_no_kernel_of_edges(launches):
 
 
 @each_way_in
-@pytest.mark.parametrize("layer", [layers.convolution, layers.attention, layers.dot_product_attention])
+@pytest.mark.parametrize(
+    "layer", [layers.convolution, layers.attention, layers.dot_product_attention, layers.pair_forces]
+)
 def test_no_tensor_of_edges_by_features_is_stored(wrap, layer):
     x, e, *indices = graph(4, 128, shape=(2, 16))
     ours, sizes = wrap(layer), []

@@ -129,7 +129,7 @@ class Graph:
         return self.add(Step("constant", (), dtype, repr(float(number) if dtype.is_floating_point else int(number))))
 
     def apply(self, op: str, *args: Value | Number) -> Value:
-        for arg in args[1:] if op in ("where", "gate", "checked_class") else args:
+        for arg in args[1:] if op in ("where", "gate", "backward_gate", "checked_class") else args:
             if type(arg) is Value:
                 dtype = self.steps[arg.index].dtype
                 break

@@ -9,7 +9,7 @@ decides the hooks that a second derivative passes.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -145,6 +145,27 @@ def _checked_class(is_valid: Tensor, target: Tensor) -> Tensor:
     return target
 
 
+class _BackwardGate(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(is_open: Tensor, x: Tensor) -> Tensor:
+        return torch.where(is_open, x, x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+        ctx.save_for_forward(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, torch.where(*ctx.saved_tensors, gradient, 0)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor) -> Any:
+        return _BackwardGate.apply(*ctx.saved_tensors, tangent)
+
+
 PRIMITIVES = {
     "lt": Primitive(torch.lt, "{0} < {1}"),
     "le": Primitive(torch.le, "{0} <= {1}"),
@@ -156,6 +177,13 @@ PRIMITIVES = {
     "where": Primitive(torch.where, "tl.where({0}, {1}, {2})", lambda g, y, c, a, b: (None, *_either(g, c))),
     # Its second argument, whose gradient is dropped where the first is false.
     "gate": Primitive(lambda c, x: torch.where(c, x, x.detach()), "{1}", lambda g, y, c, x: (None, c.where(g, 0))),
+    # Likewise, but it keeps its tangent.
+    "backward_gate": Primitive(
+        _BackwardGate.apply,
+        "{1}",
+        lambda g, y, c, x: (None, c.where(g, 0)),
+        tangent=lambda t, y, c, x: (None, c.apply("backward_gate", t)),
+    ),
     # Its argument, once every thread of the block has loaded its part of the tile.
     "after_loads": Primitive(lambda x: x, "after_loads({0})"),
     "detach": Primitive(lambda x: x.detach().view_as(x), "{0}"),

@@ -1,6 +1,5 @@
 """Move each gather into the calls that read it, and each scatter into the call that computes its edges."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -17,20 +16,21 @@ def with_lookups(tasks: Sequence[Task], results: Collection[Source]) -> list[Tas
         return list(tasks)
     gathers: dict[Source, Task] = {task.outputs[0]: task for task in tasks if isinstance(task.work, Gather)}
     merged: dict[Source, Task] = {}  # by the first output of each
-    readers = Counter(source for task in tasks for source in task.operands)
+    stored = {*results, *(source for task in tasks for source in task.operands[isinstance(task.work, Scatter) :])}
+    absorbed: set[Source] = set()
     for task in tasks:
         if isinstance(task.work, Scatter):
             edges = task.operands[0]
-            producer = merged.get(edges) if readers[edges] == 1 and edges not in results else None
+            producer = None if edges in stored else merged.get(edges)
             if producer and (scattering := _scattering(producer, task)):
-                del merged[edges]
+                absorbed.add(edges)
             else:
                 scattering = _scattering(_copy(edges, task), task)
             task = scattering or task
         merged[task.outputs[0]] = task
     needed, kept = set(results), []
     for task in reversed(merged.values()):
-        if isinstance(task.work, Gather) and task.outputs[0] not in needed:
+        if (isinstance(task.work, Gather) or task.outputs[0] in absorbed) and task.outputs[0] not in needed:
             continue
         if isinstance(task.work, Gather):  # something needs it stored, so it is a call of its own
             task = _copy(task.outputs[0], task)

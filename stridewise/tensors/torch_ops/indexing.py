@@ -98,7 +98,14 @@ def embedding(
     rows = _rows(weight, 0, input)
     if padding_idx is None:
         return rows
-    return torch.where((input == padding_idx % len(weight))[..., None], rows.detach(), rows).contiguous()
+    return lookups.backward_gate((input != padding_idx % len(weight))[..., None], rows).contiguous()
+
+
+def _torch_embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Any:
+    padding = padding_idx if 0 <= padding_idx < len(weight) else None
+    return embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
 
 
 class _Elementwise:
@@ -193,6 +200,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
 def _reduced_into(table: Tensor, dim: int, index: Tensor, edges: Tensor, reduce: str, include_self: bool) -> Tensor:
     """The index has been checked. Halves are rounded once."""
     dtype = table.dtype
+    _require(dtype != torch.bool or reduce != "mean", "a mean is not implemented for 'Bool'")
     if dtype.is_floating_point or dtype == torch.bool:
         table, edges = (x.to(compute_dtype(dtype) if dtype.is_floating_point else torch.int64) for x in (table, edges))
 
@@ -254,6 +262,7 @@ def index_reduce(
 
 
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
+    alpha = alpha if source.is_floating_point() else int(alpha)
     return _by_rows(input, dim, index, source if alpha == 1 else (source * alpha).to(source.dtype), "sum", True)
 
 
@@ -312,6 +321,7 @@ _SCATTERS: list[Any] = [index_add, index_reduce, scatter_add, scatter_reduce, in
 INDEXING: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: getitem,
     functional.embedding: embedding,
+    torch.embedding: _torch_embedding,
     **{getattr(owner, x.__name__): x for x in _GATHERS for owner in (torch, Tensor)},
     **{getattr(owner, x.__name__): _widened(x.__name__, x) for x in _SCATTERS for owner in (torch, Tensor)},
     **{getattr(Tensor, f"{x.__name__}_"): functools.partial(_in_place, x) for x in _SCATTERS},

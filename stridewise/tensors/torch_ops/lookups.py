@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
+from ...formula import numbers
 from ...formula.call import Spec, resized
 from ...formula.edges import scattered
 from ...formula.graph import Step
@@ -110,3 +111,14 @@ def _with_gradient_of(values: Traced, other: Traced) -> Traced:
 @_recorded_as(_with_gradient_of)
 def with_gradient_of(values: Tensor, other: Tensor) -> Tensor:
     return PRIMITIVES["attach"].eager(values, other)
+
+
+def _backward_gate(is_open: Traced, x: Traced) -> Traced:
+    where = x.graph.operand(is_open, x.meta.shape, numbers.operand, torch.bool).value
+    return Traced(x.graph, x.meta, where.apply("backward_gate", x.value.widen()))
+
+
+@_recorded_as(_backward_gate)
+def backward_gate(is_open: Tensor, x: Tensor) -> Tensor:
+    """`x`, with a gradient only where the gate is open, and a tangent everywhere."""
+    return PRIMITIVES["backward_gate"].eager(is_open, x)
