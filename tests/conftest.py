@@ -58,11 +58,14 @@ def pytest_configure(config):
         config.pluginmanager.register(FailurePrinter(config))
 
 
+def pytest_collection_modifyitems(config, items):
+    """A sweep is no gap, so it is left out without its flag, and not skipped."""
+    items[:] = [item for item in items if all(config.getoption(*mark.args) for mark in item.iter_markers("sweep"))]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("full_size") and not item.config.getoption("--full-size"):
-        pytest.skip("needs --full-size")
     if item.get_closest_marker("sparse") and SIMULATED_GPU:
         pytest.skip("the simulated GPU has no sparse tensors")
 

@@ -15,9 +15,12 @@ import stridewise as sw
 from .architectures import ARCHITECTURES, build
 from .helpers import DEVICE, SIMULATED_GPU, compiled, saved_bytes
 
-SAMPLE = ("llama", "gpt2", "resnet")
-
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def sampled(names, cases, sample):
+    rest = pytest.mark.sweep("--all-architectures")
+    return pytest.mark.parametrize(names, [x if x in sample else pytest.param(x, marks=rest) for x in cases])
 
 
 def step(run, model, inputs):
@@ -40,10 +43,8 @@ def everything(request):
 
 @pytest.mark.filterwarnings("error:sw.compile")
 @pytest.mark.parametrize("wrap", [compiled, sw.compile])
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_forward_and_backward(launches, everything, name, wrap):
-    if not everything and name not in SAMPLE:
-        pytest.skip("not in the sample")
+@sampled("name", ARCHITECTURES, ["llama", "gpt2", "resnet"])
+def test_forward_and_backward(launches, name, wrap):
     model, inputs = build(name)
     given = inputs()
     wanted = step(model, model, given)
@@ -52,10 +53,8 @@ def test_forward_and_backward(launches, everything, name, wrap):
 
 
 @pytest.mark.skipif(SIMULATED_GPU, reason="its eager layer_norm saves statistics in bf16, where CUDA's saves fp32")
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "convnext"])
-def test_no_more_is_saved_than_by_eager(everything, name):
-    if not everything and name != "bert":
-        pytest.skip("not in the sample")
+@sampled("name", ["llama", "gpt2", "bert", "convnext"], ["bert"])
+def test_no_more_is_saved_than_by_eager(name):
     model, inputs = build(name)
     given = {key: x.bfloat16() if x.is_floating_point() else x for key, x in inputs().items()}
     ours, theirs = (saved_bytes(lambda run=run: run(**given)) for run in (compiled(model.bfloat16().train()), model))
@@ -84,11 +83,9 @@ def test_training_follows_its_eager_twin(everything, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_under_cudas_autocast_a_step_is_as_near_to_fp32s_as_eagers(launches, everything, name, dtype):
-    if not everything and (name, dtype) != ("llama", torch.bfloat16):
-        pytest.skip("not in the sample")
+@sampled("dtype", [torch.bfloat16, torch.float16], [torch.bfloat16])
+@sampled("name", ["llama", "gpt2"], ["llama"])
+def test_under_cudas_autocast_a_step_is_as_near_to_fp32s_as_eagers(launches, name, dtype):
     model, inputs = build(name, num_hidden_layers=1)
     given, narrowed = inputs(), torch.autocast("cuda", dtype)
     with sw.backend("auto"):
@@ -99,10 +96,8 @@ def test_under_cudas_autocast_a_step_is_as_near_to_fp32s_as_eagers(launches, eve
         assert (got - wanted).norm() <= 1.5 * (eager - wanted).norm()
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate_with_a_cache(launches, everything, cache):
-    if not everything and cache == "static":
-        pytest.skip("not in the sample")
+@sampled("cache", ["dynamic", "static"], ["dynamic"])
+def test_generate_with_a_cache(launches, cache):
     model, _ = build("llama", num_hidden_layers=1)
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
     options |= {"return_dict_in_generate": True, "output_logits": True}

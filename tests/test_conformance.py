@@ -35,6 +35,7 @@ LOOKUPS += ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
 FUSED += [op for op in op_db if op.name in LOOKUPS and op.variant_test_name != "prod"]
 SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40
+FULL = pytest.mark.sweep("--full-conformance")
 REFUSED = ("a matrix norm", "`where` of a condition alone", "that requires grad", "a move to")
 
 
@@ -100,16 +101,20 @@ def gradient_slacks(op, args, kwargs, result, seed, dtype):
     return [4 * torch.finfo(result.dtype).eps * total for total in sums]
 
 
-def is_full_or_skip(request, op, dtype):
-    """Whether all inputs run. Skips a dtype that does not run at all."""
-    full = request.config.getoption("--full-conformance")
-    if (
-        not op.supports_dtype(dtype, "cpu")
-        or not op.supports_dtype(dtype, DEVICE)
-        or not (full or dtype in SAMPLED_DTYPES)
-    ):
-        pytest.skip("not in the fixed sample, or not a dtype that PyTorch takes")
-    return full
+def with_dtypes(ops):
+    """Each operation with each dtype that PyTorch takes for it."""
+    cases = [
+        pytest.param(op, dtype, id=f"{op.full_name}-{dtype}", marks=() if dtype in SAMPLED_DTYPES else FULL)
+        for op in ops
+        for dtype in SUPPORTED
+        if op.supports_dtype(dtype, "cpu") and op.supports_dtype(dtype, DEVICE)
+    ]
+    return pytest.mark.parametrize(("op", "dtype"), cases)
+
+
+@pytest.fixture
+def full(request):
+    return request.config.getoption("--full-conformance")
 
 
 def takes_kernels(sample):
@@ -124,10 +129,8 @@ def takes_kernels(sample):
     )
 
 
-@pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
-def test_samples_and_references(request, op, dtype):
-    full = is_full_or_skip(request, op, dtype)
+@with_dtypes(OPS)
+def test_samples_and_references(full, op, dtype):
     grad = dtype.is_floating_point and op.supports_autograd
     samples = [s for s in op.reference_inputs(DEVICE, dtype, requires_grad=grad) if takes_kernels(s)]
     if not full:
@@ -222,10 +225,8 @@ def check_fused(op, sample):
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:Mismatch dtype")
-@pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
-@pytest.mark.parametrize("op", FUSED, ids=lambda op: op.full_name)
-def test_inside_fuse(request, op, dtype):
-    full = is_full_or_skip(request, op, dtype)
+@with_dtypes(FUSED)
+def test_inside_fuse(full, op, dtype):
     samples, choice = inputs_of(op, dtype, full), zlib.crc32(op.full_name.encode())
     with sw.backend("eager"):  # which is quick, and shares all but the kernels
         assert all(check_fused(op, sample) for sample in samples[:: 1 if full else 1 + len(samples) // 8])

@@ -109,7 +109,7 @@ def test_a_backward_allocates_only_its_gradients():
     assert torch.cuda.max_memory_allocated() - before <= x.nbytes + (1 << 20)
 
 
-@pytest.mark.full_size
+@pytest.mark.sweep("--full-size")
 def test_accelerate_takes_only_large_awkward_calls_under_auto():
     x = torch.ones(1 << 14, 1 << 13, device="cuda")
     with sw.backend("auto"), sw.accelerate() as report:

@@ -101,7 +101,7 @@ def test_a_summed_gradient_reads_past_32_bits():
 
 
 @pytest.mark.gpu
-@pytest.mark.full_size
+@pytest.mark.sweep("--full-size")
 def test_more_than_2_to_the_31_elements():
     x = torch.ones(2**21 + 1, 1024, dtype=torch.bfloat16, device=DEVICE)
     x[-1] = 2**21

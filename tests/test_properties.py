@@ -10,9 +10,8 @@ from torch.testing import assert_close
 
 import stridewise as sw
 
-from .helpers import DEVICE, FLOATS, INF, NAN, SIMULATED, assert_equal, check_against_float64
+from .helpers import DEVICE, FLOATS, INF, INTERPRETED, NAN, assert_equal, check_against_float64
 
-compiled_only = pytest.mark.skipif(DEVICE == "cpu" and not SIMULATED, reason="takes minutes in the interpreter")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 16]), max_size=5).filter(lambda shape: math.prod(shape) < 3000)
 large_shapes = st.lists(st.sampled_from([2, 3, 8, 12, 17, 40, 64, 67]), min_size=3, max_size=4).filter(
@@ -55,11 +54,11 @@ def test_strides(data, shape):
         assert sw.tanh(a).stride() == a.tanh().stride()
 
 
-@pytest.mark.parametrize("sizes", [shapes, pytest.param(large_shapes, marks=compiled_only)], ids=["small", "large"])
+@pytest.mark.parametrize("sizes", ["small"] if INTERPRETED else ["small", "large"])  # which takes minutes there
 @settings(seeded, max_examples=12)
 @given(st.data(), st.sampled_from(FLOATS))
 def test_gradients_summed_over_any_dimensions(sizes, data, dtype):
-    shape = data.draw(sizes)
+    shape = data.draw(shapes if sizes == "small" else large_shapes)
 
     def function(a, b, c):
         return a * b + c * a

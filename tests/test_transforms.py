@@ -1,6 +1,7 @@
 """Every way that PyTorch runs a function, on one call of each kind, beside its plain twin."""
 
 import contextlib
+import itertools
 import threading
 
 import numpy as np
@@ -41,12 +42,13 @@ TRANSFORMS = {
 }
 
 
-@each_twin
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transforms(launches, transform, ours, theirs):
-    if transform == "jacfwd twice" and ours is TWINS["in place"][0]:
-        pytest.skip("PyTorch's own in-place operations fail there too")
-    inputs = doubles((3, 4), (4,))
+@pytest.mark.parametrize(
+    ("transform", "twin"),
+    # PyTorch's own in-place operations fail in the one that is left out.
+    [case for case in itertools.product(TRANSFORMS, TWINS) if case != ("jacfwd twice", "in place")],
+)
+def test_transforms(launches, transform, twin):
+    inputs, (ours, theirs) = doubles((3, 4), (4,)), TWINS[twin]
     assert_close(TRANSFORMS[transform](ours, *inputs), TRANSFORMS[transform](theirs, *inputs))
     assert launches or transform in ("functionalize", "make_fx")
 
