@@ -13,8 +13,9 @@ import torch
 from . import plots, report, results
 from .cases import CASES, DTYPES
 from .counted import Count
-from .models import BACKEND, CountedStep, TrainingStep, training_steps
-from .networks import NETWORKS
+from .counted_steps import CAN_SIMULATE, counted_steps, simulated_environment
+from .models import BACKEND, training_steps
+from .networks import NETWORKS, SURVEY
 from .overheads import Overheads
 from .rows import OURS, Row
 from .workers import NOT_RUN, Job, Record, run_jobs
@@ -41,15 +42,15 @@ def _batches(options: argparse.Namespace) -> list[tuple[list[Job], dict[str, str
     names = [name for name, case in CASES.items() if chosen(name, case.group)]
     cases = [(name, dtype) for dtype in options.dtypes for name in names]
     models = [name for name in NETWORKS if chosen(name, "models") and not options.rows_only]
+    models = [name for name in models if options.architectures or name not in SURVEY]
     if torch.cuda.is_available():
         rows: list[Job] = [Row(name, dtype, size, "cuda") for size in options.sizes for name, dtype in cases]
         overheads: list[Job] = [Overheads()] if chosen("overheads") and not options.rows_only else []
         return [(training_steps(models, options.tiny) + rows[: len(names)] + overheads + rows[len(names) :], {})]
     checks: list[Job] = [Row(name, dtype, 4096, "cpu", peers=False, timed=False) for name, dtype in cases]
-    checks += [TrainingStep(name, way, "cpu", tiny=True) for name in models for way in (BACKEND, OURS, "eager")]
-    counts: list[Job] = [CountedStep(name) for name in models if NETWORKS[name].has_backward]
-    counts += [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
-    return [(checks, {"TRITON_INTERPRET": "1"}), (counts, {"TRITON_INTERPRET": "0"})]
+    counts: list[Job] = [Count(name, dtype, max(options.sizes)) for name, dtype in cases]
+    steps = counted_steps(models if CAN_SIMULATE else [], options.tiny)
+    return [(steps, simulated_environment()), (checks, {"TRITON_INTERPRET": "1"}), (counts, {"TRITON_INTERPRET": "0"})]
 
 
 def _measure(options: argparse.Namespace, kept: list[Record]) -> results.Results:
@@ -96,11 +97,14 @@ def main() -> int:
         "--sizes", type=_sizes, default=_SIZES, help="bytes that a forward moves (default: %(default)s)"
     )
     parser.add_argument("--rows-only", action="store_true", help="leave out the models and the overheads")
+    parser.add_argument("--architectures", action="store_true", help="add models of transformers and diffusers")
     parser.add_argument("--tiny", action="store_true", help="shrink the models, for a simulated GPU")
     parser.add_argument("--minutes", type=float, default=math.inf, help="report what is done by then")
     parser.add_argument("--resume", action="store_true", help="keep the results in --out, and run what they lack")
     parser.add_argument("--render", type=Path, metavar="FILE", help="report on this data file instead of measuring")
     options = parser.parse_args()
+    if not (options.render or torch.cuda.is_available() or CAN_SIMULATE):
+        print("The models are left out: without a GPU, counting their steps needs a CPU build of torch 2.13.")
     if options.render:
         data = _loaded(parser, options.render)
         options.out.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,9 @@
 """`torch.compile` as a peer, at its best. The benchmark's private torch APIs are here."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -38,3 +41,16 @@ def forget_tuning() -> None:
 
     torch.compiler.reset()
     clear_caches()
+
+
+@contextlib.contextmanager
+def without_autotuning() -> Iterator[None]:
+    """For the simulated GPU, whose times mean nothing. The choice of tiles changes no count."""
+    from torch._inductor import config
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    with (
+        config.patch({"triton.autotune_pointwise": False}),
+        mock.patch.object(CachingAutotuner, "bench", return_value=1),
+    ):
+        yield

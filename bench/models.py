@@ -1,4 +1,4 @@
-"""Whole training steps: timed on a GPU, and counted without one."""
+"""Whole training steps, timed on a GPU."""
 
 import contextlib
 import functools
@@ -118,25 +118,8 @@ class TrainingStep(Job):
         return record
 
 
-@dataclass
-class CountedStep(Job):
-    """What `explain` counts for the model at its full size."""
-
-    model: str
-    counts: Record = field(default_factory=dict, repr=False)
-
-    def prepare(self) -> None:
-        model, loss_of = build(self.model, "meta")
-        with sw.backend("auto"):
-            explanation = sw.explain(loss_of, _with_our_backend(self.model, model))
-        self.counts = {"bytes": explanation.compiled_bytes, "eager_bytes": explanation.eager_bytes}
-
-    def measure(self) -> list[Record]:
-        return [{"kind": "counted model", "model": self.model, **self.counts}]
-
-
 def _with_our_backend(name: str, model: torch.nn.Module) -> Any:
     torch.compiler.reset()  # other models count towards Dynamo's recompile limit
-    if NETWORKS[name].is_checkpointed:
+    if NETWORKS[name].by_layers:
         return sw.compile(model)
     return torch.compile(model, backend="stridewise", dynamic=False)

@@ -2,17 +2,17 @@
 
 import importlib.util
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from . import graphs, heads
+from .architectures import ARCHITECTURES, Built
 from .inductor import compiled_afresh
 
-Loss = Callable[[Callable[..., Any]], Tensor]  # of the model, compiled or not
-Built = tuple[nn.Module, Loss]
+LIGER = "Liger"
 
 
 class Network(NamedTuple):
@@ -21,33 +21,56 @@ class Network(NamedTuple):
     has_drop_ins: bool = False
     is_second_order: bool = False
     needs: str = "torch"
-    is_checkpointed: bool = False  # so that it is compiled as a trainer needs it
-    has_backward: bool = True
+    by_layers: bool = False  # compiled by `sw.compile`, as under a trainer
     gpu_bytes: int = 4 << 30  # that its hungriest way needs
     # Other ways to run it, by name: what each needs installed, and a function from the model to what is then called.
     peers: Mapping[str, tuple[str, Callable[[Any], Any]]] = MappingProxyType({})
 
 
-def _language_model(name: str, task: str, **settings: Any) -> Network:
+def _language_model(name: str, task: str, vocabulary: int = 4096, **settings: Any) -> Network:
     def build(tiny: bool, _: Any) -> Built:
         import transformers
 
         width, layers, batch, length = (32, 1, 2, 8) if tiny else (1024, 4, 16, 1024)
         sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
-        sizes |= {"num_attention_heads": 8, "vocab_size": 4 * width, "max_position_embeddings": length}
+        sizes |= {"num_attention_heads": 8, "vocab_size": 128 if tiny else vocabulary}
+        sizes |= {"max_position_embeddings": length}
         config = transformers.AutoConfig.for_model(name, **sizes, **settings, use_cache=False)
         model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=torch.get_default_dtype())
         tokens = torch.randint(config.vocab_size, (batch, length))
         return model, lambda run: run(input_ids=tokens, labels=tokens).loss
 
-    return Network(build, needs="transformers")
+    return Network(build, needs="transformers", gpu_bytes=(4 << 30) + 16384 * vocabulary * 15)
 
 
-def _patched_by_liger(model: nn.Module) -> nn.Module:
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+def _patched_by_liger(model: Any) -> Any:
+    from liger_kernel import transformers as patches
 
-    apply_liger_kernel_to_llama(model=model)
+    getattr(patches, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
     return model
+
+
+def _loss_alone(network: Network) -> Network:
+    """The compiled code returns no logits, as under Liger's patch."""
+
+    class LossAlone(nn.Module):
+        def __init__(self, model: Any) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, **inputs: Tensor) -> Any:
+            return SimpleNamespace(loss=self.model(**inputs).loss)
+
+    def build(tiny: bool, layers: Any) -> Built:
+        model, loss = network.build(tiny, layers)
+        return LossAlone(model), loss
+
+    return network._replace(build=build, peers={LIGER: ("liger_kernel", lambda x: _patched_by_liger(x.model) and x)})
+
+
+def _architecture(name: str, build: Callable[[], Built], needs: str) -> Network:
+    peers = _WITH_LIGER if name in ("mistral", "qwen2", "qwen3", "gemma2", "olmo2", "phi3") else {}
+    return Network(lambda tiny, layers: build(), needs=needs, by_layers=True, gpu_bytes=40 << 30, peers=peers)
 
 
 def _head(kind: type[heads.Head], tokens: int, **peers: Any) -> Network:
@@ -66,7 +89,7 @@ def _fine_tuned(network: Network) -> Network:
         device = torch.get_default_device().type
         return model, torch.autocast("cpu" if device == "meta" else device, torch.bfloat16)(loss)
 
-    return network._replace(build=build, dtype=torch.float32, is_checkpointed=True)
+    return network._replace(build=build, dtype=torch.float32, by_layers=True)
 
 
 class _Update(nn.Module):
@@ -149,8 +172,8 @@ def _size_of(result: Tensor) -> Tensor:
     return result[..., :8].float().square().mean()
 
 
-_LLAMA = _language_model("llama", "CausalLM", num_key_value_heads=2)
-_LLAMA = _LLAMA._replace(peers={"Liger": ("liger_kernel", _patched_by_liger)})
+_WITH_LIGER = {LIGER: ("liger_kernel", _patched_by_liger)}
+_LLAMA = _language_model("llama", "CausalLM", 32000, num_key_value_heads=2)._replace(peers=_WITH_LIGER)
 _DETERMINISTIC = {
     "eager, deterministic": ("torch", graphs.deterministic(lambda model: model)),
     "torch.compile, deterministic": (
@@ -160,23 +183,25 @@ _DETERMINISTIC = {
 }
 _ALL = {
     "Llama": _LLAMA,
+    "Llama, loss alone": _loss_alone(_LLAMA),
     "Llama, fine-tuning": _fine_tuned(_LLAMA),
     "head, cross-entropy of 8,192 tokens": _head(heads.CrossEntropy, 8192, **heads.CROSS_ENTROPY_PEERS),
     "head, cross-entropy of 32,768 tokens": _head(heads.CrossEntropy, 32768, **heads.CROSS_ENTROPY_PEERS),
     "head, DPO of 32,768 tokens": _head(heads.Preferences, 32768),
-    "optimizer": Network(_optimizer, torch.float32, has_backward=False),
+    "optimizer": Network(_optimizer, torch.float32),
     "physics-informed network": Network(_burgers, torch.float32, is_second_order=True),
     "force field": Network(_force_field, torch.float32, is_second_order=True, gpu_bytes=8 << 30, peers=_DETERMINISTIC),
     "graph attention": Network(_graph_attention, torch.float32, gpu_bytes=8 << 30, peers=_DETERMINISTIC),
     "GPT-2": _language_model(
-        "gpt2", "CausalLM", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0
+        "gpt2", "CausalLM", 50257, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0
     ),
-    "BERT": _language_model("bert", "MaskedLM", hidden_dropout_prob=0, attention_probs_dropout_prob=0),
+    "BERT": _language_model("bert", "MaskedLM", 30522, hidden_dropout_prob=0, attention_probs_dropout_prob=0),
     "ConvNeXt": Network(_convnext, needs="transformers"),
     "LSTMCell": Network(_lstm_cell, has_drop_ins=True),
     "MLP": Network(_mlp, has_drop_ins=True),
 }
-NETWORKS = {name: network for name, network in _ALL.items() if importlib.util.find_spec(network.needs)}
+SURVEY = {name: _architecture(name, x, needs) for needs, own in ARCHITECTURES.items() for name, x in own.items()}
+NETWORKS = {name: network for name, network in (_ALL | SURVEY).items() if importlib.util.find_spec(network.needs)}
 
 
 def build(name: str, device: str, layers: Any = nn, tiny: bool = False) -> Built:

@@ -1,5 +1,7 @@
 """A data file as pictures."""
 
+import operator
+from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -7,9 +9,10 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from .models import BACKEND
-from .report import speedup
-from .results import Results, of_kind, size_name, timed_rows
-from .rows import OURS
+from .networks import LIGER, SURVEY
+from .report import Row, speedup, step_bytes
+from .results import Results, of_kind, size_name, steps_by_model, timed_rows
+from .rows import COMPILED, OURS
 
 _STYLES = {
     OURS: ("#0072b2", "o"),
@@ -29,32 +32,27 @@ def draw(results: Results, folder: Path) -> None:
         _sizes(rows, results["gpu"]).savefig(folder / "sizes.png", dpi=90)
     elif counted := of_kind(results, "counted"):
         _counted_bytes(counted).savefig(folder / "bytes.png", dpi=90)
-    if gains := _model_gains(results):
-        _headline(gains, results["gpu"]).savefig(folder / "headline.png", dpi=90)
+    steps = steps_by_model(results, "model" if results["gpu"] else "counted step")
+    for name, is_survey in (("headline", False), ("architectures", True)):
+        if own := {model: row for model, row in steps.items() if "eager" in row and (model in SURVEY) == is_survey}:
+            _steps(own, results["gpu"]).savefig(folder / f"{name}.png", dpi=90)
 
 
-def _model_gains(results: Results) -> dict[str, float]:
-    """Of the backend over eager: in time if there was a GPU, and otherwise in bytes."""
-    if not results["gpu"]:
-        return {r["model"]: r["eager_bytes"] / r["bytes"] for r in of_kind(results, "counted model")}
-    times = {(r["model"], r["implementation"]): r["call_us"][0] for r in of_kind(results, "model") if "call_us" in r}
-    return {
-        model: times[model, "eager"] / time
-        for (model, name), time in times.items()
-        if name == BACKEND and (model, "eager") in times
-    }
-
-
-def _headline(gains: dict[str, float], gpu: str | None) -> Figure:
-    figure = Figure((8, 1.2 + 0.3 * len(gains)), layout="constrained")
-    how = f"Timed on one {gpu}: speed over eager's" if gpu else "Counted, not timed: eager's bytes over ours"
-    figure.suptitle(f"{how}, in a training step")
-    panel, models = figure.subplots(), sorted(gains, key=gains.__getitem__)
-    panel.bar_label(panel.barh(models, [gains[model] for model in models], color=_STYLES[OURS][0]), fmt=" %.1f")
-    panel.axvline(1, color="black", linewidth=0.8)
-    panel.spines[["top", "right"]].set_visible(False)
-    if not gpu:
-        panel.set_xlabel("Without matrix products, convolutions, attention and embeddings")
+def _steps(steps: dict[str, Row], gpu: str | None) -> Figure:
+    cost = {"Time": lambda r: r["call_us"][0]} if gpu else {"Bytes moved, products included": step_bytes}
+    measures: dict[str, Callable[[Any], float]] = {**cost, "Peak memory": operator.itemgetter("peak_bytes")}
+    how = f"Timed on one {gpu}" if gpu else "Counted, not timed"
+    figure, panels = _by_case(list(steps), 2, f"{how}: a training step as a share of eager's (left is better)")
+    for panel, (title, measure) in zip(panels, measures.items(), strict=True):
+        for name, label in ((BACKEND, OURS), (COMPILED, COMPILED), (LIGER, LIGER)):
+            rows = {nth: row for nth, row in enumerate(steps.values()) if name in row}
+            shares = [measure(row[name]) / max(measure(row["eager"]), 1) for row in rows.values()]
+            color, marker = _STYLES[label]
+            panel.scatter(shares, list(rows), 80 if name == BACKEND else 26, color, marker=marker, label=label)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=title)
+    panels[0].set_xlim(left=0)
+    _legend(figure)
     return figure
 
 

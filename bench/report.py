@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .models import BACKEND
-from .results import Results, of_kind, size_name, timed_rows
+from .results import Results, of_kind, size_name, steps_by_model, timed_rows
 from .rows import COMPILED, OURS
 from .workers import NOT_RUN
 
@@ -46,6 +46,11 @@ def _sections(results: Results) -> Iterator[tuple[str, Sequence[str], Iterable[S
     measures = ["Step, us", "Speed over eager", "Peak memory", "First step, s", "Loss", "Calls that accelerate took"]
     yield "Training steps", ["Model", "Implementation", *measures], (_model(r, steps) for r in steps.values())
     yield (
+        "Counted, not timed: whole training steps (bold is a peer's win)",
+        ["Model", "Implementation", "Bytes", "Of those, outside products", "Peak memory", "Launches"],
+        (line for row in steps_by_model(results, "counted step").values() for line in _counted_steps(row)),
+    )
+    yield (  # only in files of release 0.1
         "Counted, not timed: a training step's bytes outside matrix products, convolutions and attention",
         ["Model", "Eager", "With the backend", "Eager's over ours"],
         (
@@ -155,6 +160,20 @@ def _model(r: dict[str, Any], steps: dict[Any, Any]) -> list[str]:
         f"{r['loss']:.4g}",
         _taken(r) if "taken" in r else "",
     ]
+
+
+def step_bytes(record: dict[str, Any]) -> int:
+    return int(record["product_bytes"] + record["other_bytes"])
+
+
+def _counted_steps(row: Row) -> Iterator[list[str]]:
+    def figures(record: dict[str, Any]) -> tuple[int, ...]:
+        return step_bytes(record), record["other_bytes"], record["peak_bytes"]
+
+    for name, record in row.items():
+        pairs = zip(figures(record), figures(row.get(BACKEND, record)), strict=True)
+        cells = [("**{}**" if (1 + NOISE) * own < ours else "{}").format(size_name(own)) for own, ours in pairs]
+        yield [record["model"], name, *cells, record["launches"]]
 
 
 def _missed_model_targets(steps: dict[Any, Any]) -> Iterator[list[str]]:

@@ -1,4 +1,4 @@
-"""The benchmark's data file. docs/benchmarks.md describes its format."""
+"""The benchmark's data file. README.md describes its format."""
 
 import datetime
 import importlib.metadata
@@ -17,7 +17,7 @@ Results = dict[str, Any]
 
 def environment() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "stridewise": sw.__version__, "torch": torch.__version__}
-    for package in ("triton", "flag_gems", "liger_kernel", "transformers"):
+    for package in ("triton", "flag_gems", "liger_kernel", "transformers", "diffusers"):
         found = next(iter(importlib.metadata.distributions(name=package)), None)
         if found is not None:
             versions[package] = found.version
@@ -60,6 +60,15 @@ def timed_rows(results: Results) -> dict[tuple[str, int, str, str], dict[str, di
             key = record["dtype"], record["size"], record["direction"], record["case"]
             rows.setdefault(key, {})[record["implementation"]] = record
     return rows
+
+
+def steps_by_model(results: Results, kind: str) -> dict[str, dict[str, dict[str, Any]]]:
+    """Records by model, then by implementation."""
+    steps: dict[str, dict[str, Any]] = {}
+    for record in of_kind(results, kind):
+        if "peak_bytes" in record:
+            steps.setdefault(record["model"], {})[record["implementation"]] = record
+    return steps
 
 
 def size_name(size: float) -> str:

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import torch
 from tqdm import tqdm
@@ -101,8 +102,9 @@ class _Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, theirs = context.Pipe()
-            self.process = context.Process(target=_serve, args=(theirs, self.environment))
-            self.process.start()
+            self.process = context.Process(target=_serve, args=(theirs,))
+            with mock.patch.dict(os.environ, self.environment, TORCHINDUCTOR_COMPILE_THREADS="1"):
+                self.process.start()
             theirs.close()
         with contextlib.suppress(ConnectionError):  # `receive` reports it
             self.pipe.send(job)
@@ -130,8 +132,7 @@ def _failure(job: Job, error: str) -> Record:
     return {"kind": "failure", "job": repr(job), "error": error[:300]}
 
 
-def _serve(pipe: Connection, environment: dict[str, str]) -> None:
-    os.environ.update(environment, TORCHINDUCTOR_COMPILE_THREADS="1")
+def _serve(pipe: Connection) -> None:
     torch.set_num_threads(1)
     if torch.cuda.is_available():
         torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot capture the default stream

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from triton.runtime.cache import get_cache_manager
 
-from . import machine, races
+from . import machine, races, reach
 from .errors import Fault
 from .memory import GlobalMemory, Launch
 from .parse import parse
@@ -41,7 +41,7 @@ def record() -> Iterator[list[Launch]]:
 
 @contextmanager
 def skip_kernels() -> Iterator[None]:
-    """Make launches return at once, leaving only the host's work to time."""
+    """Make launches return at once. Under `record`, their bytes are then estimated from their code."""
     outer, _state.execute = _state.execute, False
     try:
         yield
@@ -55,12 +55,15 @@ class Launcher:
         name = f"{metadata.name[:150]}.ptx"  # as Triton cuts it
         self.ptx = Path(get_cache_manager(metadata.hash).get_file(name)).read_text()
         self.module = parse(self.ptx)
+        self.reach: tuple[reach.Reach, reach.Reach] | None = None
 
     def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
         _state.total += 1
-        if not _state.execute:
-            return
         grid, args = (x, y, z), rest[6:]
+        if not _state.execute:
+            if _state.launches is not None:
+                _state.launches.append(self._estimated(grid, args))
+            return
         if any(not 0 <= n <= limit for n, limit in zip(grid, _GRID_LIMITS, strict=True)):
             raise Fault(f"grid {grid} is past CUDA's limits {_GRID_LIMITS}")
         regions = [(t.ctypes.data, t.ctypes.data + t.size) for t in self.module.tables.values()]
@@ -76,6 +79,13 @@ class Launcher:
             races.run_and_compare(run, regions, launch)
         else:
             run(GlobalMemory(regions, launch), int(skew) if skew.isdigit() else None)
+
+    def _estimated(self, grid: tuple[int, int, int], args: tuple[Any, ...]) -> Launch:
+        values = _flattened(tuple(self.src.signature.values()), args)
+        tensors = {index: value for index, value in enumerate(values) if isinstance(value, torch.Tensor)}
+        self.reach = self.reach or reach.thread_reach(self.module.entry, set(tensors))
+        read, written = (reach.bytes_moved(side, tensors, math.prod(grid) * self.module.threads) for side in self.reach)
+        return Launch(self.metadata.name, grid, self.module.threads, self.ptx, read=read, written=written)
 
     def _params(self, path: tuple[int, ...], kind: Any, value: Any, regions: list[tuple[int, int]]) -> Iterator[int]:
         """Flatten an argument to parameter bits, checking what the kernel was compiled to assume."""
@@ -98,6 +108,15 @@ class Launcher:
                 if name == "tt.divisibility" and value % multiple:
                     raise Fault(f"{where} was compiled as a multiple of {multiple}, and is not one")
             yield value % 2**64
+
+
+def _flattened(kind: Any, value: Any) -> Iterator[Any]:
+    """The values of the kernel's parameters."""
+    if isinstance(kind, tuple):
+        for part, item in zip(kind, value, strict=True):
+            yield from _flattened(part, item)
+    elif kind != "constexpr":
+        yield value
 
 
 def _skew() -> str:
