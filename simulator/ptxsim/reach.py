@@ -41,7 +41,7 @@ def bytes_moved(reach: Reach, tensors: Mapping[int, torch.Tensor], threads: int)
 def _origins(kernel: Function, pointers: set[int]) -> dict[str, set[int]]:
     """For each register, the pointers from which it is computed."""
     origins: dict[str, set[int]] = defaultdict(set, {kernel.params[index]: {index} for index in pointers})
-    readers = defaultdict(list)
+    readers: dict[str, list[str]] = defaultdict(list)
     for instruction in kernel.code:
         is_access = any(arg[0] == "[" for arg in instruction.args) and "param" not in instruction.mods
         if len(instruction.args) > 1 and not is_access and instruction.name != "setp":

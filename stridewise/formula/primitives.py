@@ -159,7 +159,7 @@ class _BackwardGate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, torch.where(*ctx.saved_tensors, gradient, 0)
+        return None, torch.where(ctx.saved_tensors[0], gradient, 0)
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor) -> Any:
