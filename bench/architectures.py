@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 Built = tuple[nn.Module, Callable[[Callable[..., Any]], Tensor]]
+_BIASED = {"attn_implementation": "eager"}  # the simulated GPU has no fused attention that trains a bias
 _TWO = {"num_hidden_layers": 2}
 
 
@@ -70,10 +71,10 @@ ARCHITECTURES: dict[str, dict[str, Callable[[], Built]]] = {
     "transformers": {
         **{name: partial(_text, name, "CausalLM", 3, 2000) for name in _DECODERS},
         **{name: partial(_text, name, "MaskedLM", 24, 500) for name in ("albert", "deberta-v2", "modernbert")},
-        "t5": partial(_text, "t5", "Seq2SeqLM", 24, 500, num_layers=2, decoder_start_token_id=0),
+        "t5": partial(_text, "t5", "Seq2SeqLM", 24, 500, num_layers=2, decoder_start_token_id=0, **_BIASED),
         "whisper": _whisper,
         **{name: partial(_images, name) for name in ("vit", "dinov2")},
-        "swin": partial(_images, "swin", depths=[2, 2], num_heads=[3, 6]),
+        "swin": partial(_images, "swin", depths=[2, 2], num_heads=[3, 6], **_BIASED),
         "resnet": partial(_images, "resnet", depths=[2, 2], hidden_sizes=[256, 512]),
     },
     "diffusers": {

@@ -29,6 +29,7 @@ def simulated_environment() -> dict[str, str]:
 
 
 def counted_steps(models: Sequence[str], tiny: bool) -> list[Job]:
+    models = [name for name in models if NETWORKS[name].is_countable]
     ligers = [name for name in models if LIGER in NETWORKS[name].peers and importlib.util.find_spec("liger_kernel")]
     ways = {"eager": models, BACKEND: models, COMPILED: models, LIGER: ligers}
     return [CountedStep(name, way, "cuda", tiny) for way, names in ways.items() for name in names]

@@ -15,9 +15,6 @@ from .cases import Function
 
 def compiled_afresh(function: Function, fullgraph: bool = True) -> Function:
     """With its own code object, so that Dynamo's recompile limit never turns this peer into eager."""
-    from torch._functorch import config
-
-    config.donated_buffer = False  # or a compiled backward could run only once
 
     def call(*inputs: Tensor, **named: Tensor) -> Any:
         return function(*inputs, **named)
@@ -25,6 +22,13 @@ def compiled_afresh(function: Function, fullgraph: bool = True) -> Function:
     fresh = with_own_code(call)
     # A choice of kernel that was made on a busy GPU must not be stored.
     return torch.compile(fresh, dynamic=False, fullgraph=fullgraph, options={"autotune_local_cache": False})
+
+
+def allow_repeated_backwards() -> None:
+    """It costs memory, so whole steps do without."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
 
 
 def at_its_best() -> Any:

@@ -71,7 +71,7 @@ class TrainingStep(Job):
         drops_in = self.implementation == OURS and NETWORKS[self.model].has_drop_ins
         accelerates = self.implementation == OURS and not drops_in
         model, loss_of = build(self.model, self.device, sw.nn if drops_in else torch.nn, self.tiny)
-        run, parameters = self._wrapped(model), list(model.parameters())
+        run, parameters = self._wrapped(model), [x for x in model.parameters() if x.requires_grad]
         if self.implementation.startswith(COMPILED) and NETWORKS[self.model].is_second_order:
             # Inductor has no second derivative, but can compile a first one that is taken inside its graph.
             run, loss_of = compiled_afresh(functools.partial(loss_of, model), fullgraph=False), operator.call

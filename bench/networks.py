@@ -21,6 +21,7 @@ class Network(NamedTuple):
     has_drop_ins: bool = False
     is_second_order: bool = False
     needs: str = "torch"
+    is_countable: bool = True  # unless it has an operator that is one kernel only on a real GPU
     by_layers: bool = False  # compiled by `sw.compile`, as under a trainer
     gpu_bytes: int = 4 << 30  # that its hungriest way needs
     # Other ways to run it, by name: what each needs installed, and a function from the model to what is then called.
@@ -197,7 +198,7 @@ _ALL = {
     ),
     "BERT": _language_model("bert", "MaskedLM", 30522, hidden_dropout_prob=0, attention_probs_dropout_prob=0),
     "ConvNeXt": Network(_convnext, needs="transformers"),
-    "LSTMCell": Network(_lstm_cell, has_drop_ins=True),
+    "LSTMCell": Network(_lstm_cell, has_drop_ins=True, is_countable=False),
     "MLP": Network(_mlp, has_drop_ins=True),
 }
 SURVEY = {name: _architecture(name, x, needs) for needs, own in ARCHITECTURES.items() for name, x in own.items()}

@@ -16,7 +16,7 @@ from stridewise.models.explanation import planned_calls
 from stridewise.runtime.operands import tensors_in
 
 from .cases import CASES, Function, directions, make_inputs, seeded
-from .inductor import compiled_afresh, forget_tuning
+from .inductor import allow_repeated_backwards, compiled_afresh, forget_tuning
 from .timing import Step, call_time, captured, kernel_time, peak_bytes
 from .workers import Job, Record
 
@@ -69,6 +69,7 @@ class Row(Job):
         case = CASES[self.case]
         self.functions = {OURS: case.ours, "eager": case.eager}
         if self.peers:
+            allow_repeated_backwards()
             self.functions[COMPILED] = compiled_afresh(case.eager)
             if case.peer and (case.peer[0] != "Liger" or importlib.util.find_spec("liger_kernel")):
                 self.functions[case.peer[0]] = case.peer[1]

@@ -3,10 +3,10 @@
 import torch
 from torch.nn import functional
 
-from stridewise.tensors.torch_ops import indexing, rewrites, spellings, views
+from stridewise.tensors.torch_ops import indexing, rearranging, rewrites, spellings, views
 
 ALIASES = {alias for names in spellings._ALIASES.values() for alias in names.split()}
-LOOKUPS = {function.__name__.strip("_") for function in indexing.INDEXING}
+LOOKUPS = {function.__name__.strip("_") for function in (*indexing.INDEXING, *rearranging.REORDERING)}
 RANDOM = {function.__name__.removesuffix("_") for function in rewrites.DRAWS}
 
 

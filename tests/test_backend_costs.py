@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stridewise as sw
 from stridewise.autograd import spare_seeds
 
-from .helpers import DEVICE, compiled, randn
+from .helpers import DEVICE, compiled, doubles, other_work, randn
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -154,3 +154,43 @@ def test_a_second_derivative_adds_no_gradients_of_saved_tensors_apart(function):
     with Additions() as additions:
         step(ours)
     assert additions.count <= 2  # where two matrix products meet
+
+
+def test_a_batch_norm_and_its_activation_take_three_passes_and_five():
+    with torch.device("meta"):
+        block = torch.nn.Sequential(torch.nn.BatchNorm2d(64), torch.nn.ReLU(inplace=True))
+    explanation = explained(lambda x: block(x).cumsum(0), x := large(96, 64, 56, 56))
+    assert explanation.forward_bytes / x.nbytes == pytest.approx(3, abs=0.05)
+    assert explanation.backward_bytes / x.nbytes == pytest.approx(5, abs=0.05)
+
+
+def test_a_capped_softmax_is_not_read_beside_its_scores():
+    scores, mask = large(4, 32, 512, 512), large(4, 1, 512, 512).detach()
+    explanation = sw.explain(sw.fuse(lambda x, mask: (50 * (x / 50).tanh() + mask).softmax(-1)), scores, mask)
+    assert explanation.backward_bytes < 3.1 * scores.nbytes
+
+
+def sliced(x, w, b):
+    packed = F.linear(x, w)
+    return packed[..., :16].sin(), packed[..., 16:20].cos(), packed[:, :, 20:].cumsum(0)
+
+
+def by_heads(x, w, b):
+    q, k, v = F.linear(x, w, b).view(*x.shape[:2], 2, 12).transpose(1, 2).chunk(3, -1)
+    return q.sin(), k.cos(), v.cumsum(0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", [sliced, by_heads])
+def test_the_gradients_of_a_packed_projection_are_joined_in_one_pass(function, dynamic):
+    def gradients(results):
+        loss = sum(y.square().sum() for y in results)
+        return torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+
+    x, w, b = doubles((3, 5, 8), (24, 8), (24,))
+    leaves = x, torch.nn.Parameter(w), torch.nn.Parameter(b)
+    ours = compiled(function, dynamic=dynamic)
+    assert_close(*((first := gradients(f(*leaves)), gradients(first)) for f in (ours, function)))
+    results = ours(*leaves)
+    work = other_work(lambda: torch.autograd.grad(results, leaves, results, allow_unused=True))
+    assert not [name for name in work if name.split(".")[1] in ("add", "slice_backward", "sum", "clone")]

@@ -188,3 +188,47 @@ def test_a_backward_notices_an_update():
     compiled(torch.no_grad(lambda: weight.mul_(2).add_(1)))()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Residual(nn.Module):
+    """One norm is used twice, one's result is dropped, and the statistics are read in between."""
+
+    def __init__(self, **settings):
+        super().__init__()
+        self.first, self.second = (nn.BatchNorm2d(4, **settings) for _ in range(2))
+
+    def forward(self, x):
+        before = self.first.running_mean * 2
+        h = self.first(x).relu_()
+        after = self.first.running_var.sqrt()
+        h = self.first(h.cumsum(0) + before[:, None, None])
+        h += x
+        self.second(h).sin()
+        return h.relu() * after[:, None, None]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"momentum": 0.3}, {"affine": False}], ids=str)
+def test_a_batch_norm_in_training_joins_its_region(launches, settings, layout):
+    def steps(model, wrap):
+        run = wrap(model)
+        for x in batches:
+            (slope,) = torch.autograd.grad((run(x) + run(2 * x)).sin().sum(), x, create_graph=True)
+            yield slope, torch.autograd.grad(slope.square().sum(), x), copy.deepcopy(model.state_dict())
+
+    model = Residual(**settings).to(DEVICE, torch.float64)
+    batches = [randn(n, 4, 3, 3).double().contiguous(memory_format=layout).requires_grad_() for n in (5, 6)]
+    assert_close(list(steps(copy.deepcopy(model), compiled)), list(steps(model, lambda model: model)))
+    assert any(step.op == "centre" for launch in launches for step in launch.formula.steps)
+
+
+def test_running_statistics_may_share_memory_with_another_input():
+    def step(x, mean, variance, twin):
+        return nn.functional.batch_norm(x, mean, variance, training=True).relu() + twin
+
+    x, ours, found = randn(6, 4), compiled(step), []
+    for function in (ours, step):
+        for is_shared in (False, True):
+            mean, variance = torch.zeros(2, 4, device=DEVICE)
+            found.append((function(x, mean, variance, mean.view(4) if is_shared else x[0].clone()), mean, variance))
+    assert_close(found[:2], found[2:])

@@ -31,7 +31,7 @@ FUSED = [
     and op.variant_test_name not in ("nuc", "reflect", "replicate", "replicate_negative", "circular")
 ]
 LOOKUPS = ("index_select", "gather", "take_along_dim", "nn.functional.embedding", "__getitem__", "index_put")
-LOOKUPS += ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
+LOOKUPS += ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "flip", "roll")
 FUSED += [op for op in op_db if op.name in LOOKUPS and op.variant_test_name != "prod"]
 SAMPLED_DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 ONE_IN = 40

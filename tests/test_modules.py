@@ -69,7 +69,7 @@ def test_a_stack_of_layers_is_one_launch(launches):
     check(layers.eval(), launches, randn(2, 4, 3, 3, grad=True))
 
 
-def test_batch_norm_in_training_updates_its_statistics(backend):
+def test_batch_norm_in_training_updates_its_statistics(backend, launches):
     ours = nn.BatchNorm2d(4, device=DEVICE)
     theirs, found = copy.deepcopy(ours), []
     for _ in range(2):
@@ -78,6 +78,7 @@ def test_batch_norm_in_training_updates_its_statistics(backend):
             y = module(x)
             found.append((y, torch.autograd.grad(y.sin().sum(), (x, module.weight)), module.state_dict()))
         assert_close(*found[-2:])
+    assert launches or backend == "eager"
 
 
 def test_it_stands_for_the_original(launches):

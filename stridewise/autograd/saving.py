@@ -66,18 +66,21 @@ def saving_a_copy(call: Call, operand: int) -> Call | None:
 
 
 def _options(call: Call, may_be_saved: tuple[bool, ...]) -> list[_Option]:
-    """A softmax is always saved, as PyTorch saves it. The first option saves nothing else."""
+    """The first of equally good ones wins. It saves only each softmax, as PyTorch does, and the last saves none."""
     formula, softmaxes = call.formula, _softmaxes(call.formula)
     varies = reductions.varying(formula, call.varying.inputs)
     always: list[int] = []
+    usual: list[int] = []
     optional: list[int] = []
     for output, steps in itertools.compress(enumerate(formula.results), may_be_saved):
         first = formula.steps[steps[0]]
-        if first.op in ("peak", "centre") or all(step in softmaxes and varies[step] for step in steps):
+        if first.op in ("peak", "centre"):
             always.append(output)  # a peak is stored only for another call, so no user can write to it
+        elif all(step in softmaxes and varies[step] for step in steps):
+            usual.append(output)
         elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):
             optional.append(output)  # not a statistic, since `loss /= steps` must keep working
-    choices = dict.fromkeys([(), *((output,) for output in optional), tuple(optional)])
+    choices = dict.fromkeys([*((*usual, *more) for more in [(), *zip(optional), optional]), ()])
     return [_option(call, (*always, *chosen), softmaxes) for chosen in choices]
 
 

@@ -14,23 +14,13 @@ from torch.fx import Node
 from torch.nn import functional
 
 from .. import torch_internals as internals
-from ..autograd.binding import Runner
-from ..autograd.function import run_differentiably
-from ..autograd.signatures import bindable_signature
-from ..cache import Section
-from ..formula.call import Call
-from ..fusion.builtin import builtin, recorded
 from ..ops.bias import can_hold_back, held_back, with_bias_gradient
-from ..runtime.executor import backend_in_effect
 from .memory import Buffer
-from .nodes import concrete, example, function_of, name_of, needs_gradient, retarget
+from .nodes import concrete, example, function_of, needs_gradient
+from .pieces import EqualPieces
 from .policy import current_policy
 from .region import are_small
 from .roles import Role, Verdict, decide, only_feeds_regions, role, verdict
-
-_MAX_PIECES = 8
-
-_calls: Section[Call] = Section(1)
 
 
 def take_bias_gradient(node: Node, buffer: Buffer, masks: Container[Node]) -> None:
@@ -57,11 +47,8 @@ def take_bias_gradient(node: Node, buffer: Buffer, masks: Container[Node]) -> No
         return
     node.graph.erase_node(step)
     is_a_row = example(bias).shape == example(node).shape[-1:]
-    if is_known and buffer.is_private and is_a_row and (split := _split_of(node)):
-        pieces = len(example(split))
-        retarget(split, _in_pieces, split.args[0], _hold_back(node, bias, factors, may_leave_small=True), pieces)
-        for changed in (split, *split.users):
-            decide(changed, Verdict(Role.READS))
+    if is_known and buffer.is_private and is_a_row and (pieces := EqualPieces.of(node)):
+        pieces.sum_gradient_of(_hold_back(node, bias, factors, may_leave_small=True))
 
 
 def before_bias_gradient(node: Node) -> Node:
@@ -98,38 +85,3 @@ def _held_back(bias: Tensor, may_leave_small: bool, *factors: Tensor) -> tuple[T
     ):
         return held_back(bias)
     return bias, bias.detach()
-
-
-@builtin("pieces")
-def _biased_pieces(biased: Tensor, bias: Tensor, count: int) -> tuple[Tensor, ...]:
-    return tuple(piece.clone() for piece in (biased + bias.to(biased.dtype)).chunk(count, -1))
-
-
-def _in_pieces(biased: Tensor, bias: Tensor, count: int) -> Sequence[Tensor]:
-    """Only views, with the backward of `_biased_pieces`. Nothing may write to them."""
-    if not bias.requires_grad:
-        return biased.chunk(count, -1)
-    key = count, bindable_signature((biased, bias))
-    if (call := _calls.find(key)) is None:
-        call = recorded(_biased_pieces, (biased, bias), (count,)).only_call
-        call = _calls.put(key, call) if key[1] else call
-    pieces = biased.detach().chunk(count, -1)
-    runner = Runner(call, backend_in_effect(), lambda _: tuple(x.detach() for x in pieces))
-    return run_differentiably(runner, (biased, bias))
-
-
-def _split_of(node: Node) -> Node | None:
-    """The node that comes next but for reshapes, if it cuts the last dimension into a few equal pieces."""
-    user, width = node.next, example(node).shape[-1]
-    if list(node.users) != [user] or role(user) is not Role.VIEWS or type(width) is not int:
-        return None
-    if name_of(user) in ("view", "reshape"):
-        return _split_of(user) if example(user).dim() and _is_fixed(example(user).shape[-1], width) else None
-    if name_of(user) not in ("split", "chunk") or not 1 < len(pieces := example(user)) <= _MAX_PIECES:
-        return None
-    return user if all(_is_fixed(x.shape[-1], width / len(pieces)) for x in pieces) else None
-
-
-def _is_fixed(size: Any, value: float) -> bool:
-    """Whether it has this value in every call."""
-    return type(size) is int and size == value

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from ..runtime.operands import tensors_in
 from .nodes import example, is_pick, name_of, needs_gradient, storages
-from .roles import Role, is_public, role, verdict
+from .roles import Role, is_public, role, updated_by
 
 _COPY_FOR_SOME_STRIDES = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _ALWAYS_COPY = ("clone", "_like")
@@ -62,8 +62,8 @@ def buffers(graph: Graph, trusts_strides: bool = False) -> dict[Node, Buffer]:
         found[node].is_shared |= may_keep or role(node) is Role.GIVEN
         for x in node.all_input_nodes:
             found[x].is_shared |= may_keep
-            writes_its_first = role(node) is Role.WRITES or verdict(node).updates
-            is_written = role(node) is Role.ACTS or (writes_its_first and x is node.all_input_nodes[0])
+            is_target = x in updated_by(node) or (role(node) is Role.WRITES and x is node.all_input_nodes[0])
+            is_written = is_target or role(node) is Role.ACTS
             if is_written and node.op != "output":
                 found[x].last_write = position
     return found

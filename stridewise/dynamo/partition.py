@@ -22,7 +22,7 @@ from .casts import MAX_GRADIENTS
 from .memory import buffers, exits, writes_only_its_own
 from .nodes import elements, example, is_ordinary, is_pick, is_recorded, name_of, needs_gradient, source_line
 from .region import Region
-from .roles import Role, Verdict, decide, role, verdict
+from .roles import Role, Verdict, decide, role, updated_by, verdict
 from .saved import SAVING_THEIR_RESULTS
 from .updates import inputs_behind
 
@@ -94,7 +94,7 @@ class _Partition:
     def _must_follow(self, node: Node) -> list[Node]:
         """The earlier steps that update an input which it uses, or that use one which it updates."""
         used = {given for x in node.all_input_nodes for given in self.inputs_behind[x]}
-        updated = self.inputs_behind[node.all_input_nodes[0]] if verdict(node).updates else ()
+        updated = {given for x in updated_by(node) for given in self.inputs_behind[x]}
         earlier = [x for given in used for x in (self.readers if given in updated else self.updates)[given]]
         for given in used:
             self.readers[given].append(node)

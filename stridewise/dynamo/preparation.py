@@ -21,8 +21,9 @@ from .foreach import take_lists_apart
 from .heads import take_heads
 from .memory import aliased_inputs, buffers
 from .nodes import concrete, elements, example, function_of, is_ordinary, is_pick, name_of, retarget
-from .roles import Role, Verdict, decide, is_judged, is_public, role, verdict
-from .updates import mark_updates
+from .pieces import split_slices
+from .roles import Role, Verdict, decide, is_judged, is_public, role, updated_by, verdict
+from .updates import mark_updates, take_batch_norms
 
 _ROW_LOOKUPS = ("embedding", "index_select", "getitem")
 _FACTORIES: dict[Any, Any] = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_full": torch.full}
@@ -37,8 +38,11 @@ def prepare(graph: Graph, may_update: bool) -> None:
         _fix_metadata(node)
     _take_sizes_early(graph)
     take_lists_apart(graph)
+    if may_update:
+        take_batch_norms(graph)
     _drop_unused(graph)
     _write_to_copies(graph)
+    split_slices(graph)
     _leave_sparse_lookups(graph)
     take_heads(graph)
     add_casts(graph)
@@ -99,7 +103,7 @@ def _drop_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_number = role(node) is Role.READS and not tensors_in(example(node))
         is_idle = role(node) in (Role.COMPUTES, Role.VIEWS) or node.target in internals.traced_without_effect
-        if (is_number or is_idle) and not node.users and not verdict(node).draws:
+        if (is_number or is_idle) and not node.users and not (verdict(node).draws or updated_by(node)):
             graph.erase_node(node)
 
 

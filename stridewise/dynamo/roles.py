@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +42,13 @@ class Verdict(NamedTuple):
     reason: str = ""  # why it is left to PyTorch
     draws: bool = False
     updates: bool = False  # a step that writes to its first argument, and has no result; see updates.py
+    keeps_statistics: bool = False  # a batch norm that is a step, though it writes to its next two arguments
 
 
 _UNKNOWN = "it is not among the operations that fuse"
 _HAS_EFFECTS = "it may write to a tensor or have other effects"
 DRAWN_BY_PYTORCH = Verdict(Role.READS, "it draws random numbers, which must be PyTorch's")
+WRITES_TO_OTHERS = Verdict(Role.ACTS, "it is known, but writes to more than its first argument")
 PRODUCT = Verdict(Role.READS, "it is a matrix product, of which more than statistics of rows is used")
 _verdicts: Section[Verdict] = Section(1)
 
@@ -71,6 +73,13 @@ def is_judged(node: Node) -> bool:
 
 def role(node: Node) -> Role:
     return verdict(node).role
+
+
+def updated_by(node: Node) -> Sequence[Node]:
+    """What a step writes to."""
+    if verdict(node).keeps_statistics:
+        return node.args[1:3]  # type: ignore[return-value]
+    return node.all_input_nodes[:1] if verdict(node).updates else ()
 
 
 def only_feeds_regions(node: Node, others: Container[Node] = ()) -> bool:
@@ -184,7 +193,7 @@ def _recorded(body: RegionBody, values: list[Any], count: int, may_draw: bool) -
         if any(map(callable, functions)):  # the others describe lookups
             return Verdict(Role.READS, "it has an empty tensor or arguments that no kernel takes")
         if any(root is not built.values[len(seeds)].root for root in graph.written):
-            return Verdict(Role.ACTS, _HAS_EFFECTS)
+            return WRITES_TO_OTHERS
         found = Role.WRITES if graph.written else Role.VIEWS if all(x.is_input for x in roots) else Role.COMPUTES
         return Verdict(found, draws=any(step.op.startswith("random") for step in graph.steps))
     except ARGUMENT_ERRORS as error:  # `fuse` refuses with a `NotImplementedError`, which is one of these

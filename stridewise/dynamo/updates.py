@@ -11,14 +11,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.nn import functional
 
 from .. import torch_internals as internals
 from ..runtime.operands import tensors_in
 from ..runtime.overlap import any_share_memory, span
 from ..tensors.torch_ops.views import is_basic
 from .memory import aliased_inputs
-from .nodes import concrete, elements, example, is_ordinary, is_recorded, retarget
-from .roles import Role, decide, forget, role, verdict
+from .nodes import concrete, elements, example, is_ordinary, is_recorded, needs_gradient, retarget
+from .roles import WRITES_TO_OTHERS, Role, Verdict, decide, forget, role, updated_by, verdict
 
 
 def inputs_behind(graph: Graph) -> dict[Node, frozenset[Node]]:
@@ -29,10 +30,24 @@ def inputs_behind(graph: Graph) -> dict[Node, frozenset[Node]]:
     return found
 
 
+def _can_compare_inputs(graph: Graph) -> bool:
+    """The memory inside a subclass cannot be compared."""
+    return all(is_ordinary(x) for node in graph.nodes if role(node) is Role.GIVEN for x in tensors_in(example(node)))
+
+
+def take_batch_norms(graph: Graph) -> None:
+    """In training, each updates its running statistics. One that nothing would join stays with cuDNN."""
+    for node in graph.find_nodes(op="call_function", target=functional.batch_norm):
+        running = [x for x in node.args[1:3] if isinstance(x, Node) and role(x) is Role.GIVEN and not needs_gradient(x)]
+        is_joined = any(role(x) in (Role.COMPUTES, Role.WRITES) for x in node.users)
+        if verdict(node) == WRITES_TO_OTHERS and len(running) == 2 and is_joined and _can_compare_inputs(graph):
+            decide(node, Verdict(Role.COMPUTES, keeps_statistics=True))
+
+
 def mark_updates(graph: Graph) -> None:
     """Each becomes a step without a result."""
-    if not all(is_ordinary(x) for node in graph.nodes if role(node) is Role.GIVEN for x in tensors_in(example(node))):
-        return  # the memory inside a subclass cannot be compared
+    if not _can_compare_inputs(graph):
+        return
     behind = inputs_behind(graph)
     for node in list(graph.nodes):
         target: Any = node.args[0] if node.args else None
@@ -69,7 +84,7 @@ def _assigned_part(node: Node) -> Node | None:
 def overlap_check(module: GraphModule, graph: Graph) -> Callable[[Sequence[Any]], bool] | None:
     """A test of whether an updated input shares memory with another, given the arguments. None without updates."""
     behind = inputs_behind(graph)
-    updated = {x for node in graph.nodes if verdict(node).updates for x in behind[node.all_input_nodes[0]]}
+    updated = {x for node in graph.nodes for target in updated_by(node) for x in behind[target]}
     if not updated:
         return None
     attributes = graph.find_nodes(op="get_attr")

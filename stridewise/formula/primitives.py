@@ -340,6 +340,8 @@ PRIMITIVES |= {
     "centre": Primitive(_centre, ""),
     # Its first argument, with the gradient of the second.
     "attach": Primitive(lambda a, b: a.detach() - (b.detach() - b).nan_to_num(0), "", lambda g, y, a, b: (None, g)),
+    # A term of a variance. The gaps add up to 0, so the mean gets no gradient, and a backward takes one pass less.
+    "squared_gap": Primitive(lambda square, x, gap: square, "", lambda g, y, _, x, gap: (None, (g + g) * gap, None)),
     # Each takes the logits and its own value, to declare that its derivative needs only the latter.
     "softmax": Primitive(torch.softmax, "", lambda g, y, x, _: (y * (g - (g * y).apply("sum")), None), True),
     "log_softmax": Primitive(

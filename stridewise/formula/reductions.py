@@ -15,8 +15,8 @@ from .graph import Formula, Graph, Value
 # "count" is the number of elements, by which kernels weigh the centres of a row's parts.
 REDUCTIONS = ("sum", "amax", "amin", "peak", "centre", "count")
 _JOINS = {"sum": "add", "amax": "maximum", "amin": "minimum", "peak": "maximum"}
-# These take the value of one argument. The other is there only for the derivative.
-_TAKEN_FROM = {"attach": 0, "softmax": 1, "log_softmax": 1}
+# These take the value of one argument. The others are there only for the derivative.
+_TAKEN_FROM = {"attach": 0, "squared_gap": 0, "softmax": 1, "log_softmax": 1}
 
 Reduce = Callable[[str, Value], Value]  # the reduction of that name, for each element of its row
 

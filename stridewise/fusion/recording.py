@@ -18,6 +18,7 @@ from ..tensors.errors import Unknown
 from ..tensors.graph import Meta
 from ..tensors.torch_ops.indexing import INDEXING, has_a_tensor
 from ..tensors.torch_ops.random import new_seed, random_integers
+from ..tensors.torch_ops.rearranging import REORDERING
 from ..tensors.torch_ops.rewrites import DRAWS, REWRITES
 from ..tensors.torch_ops.spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
 from ..torch_internals import (
@@ -173,6 +174,9 @@ class Recording(RecordingState, TorchFunctionMode):
             if name != "grad":
                 independent.make_writes_seen(self, args[:1])
             return func(given, *args[1:], **kwargs)
+        if func in REORDERING and independent.depends_on_arguments(self, tensors_in((args, kwargs))):
+            with self:
+                return REORDERING[func](*args, **kwargs)
         if func in REWRITES and (result := self._rewritten(func, args, kwargs)) is not NotImplemented:
             return result
         return independent.run(self, independent.describe(func), func, args, kwargs)

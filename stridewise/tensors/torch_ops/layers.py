@@ -61,7 +61,7 @@ def batch_norm(
         unbiased = variance * rows.graph.number(rows.length / (rows.length - 1), x.dtype)
         for running, value in ((running_mean, mean), (running_var, unbiased)) if running_mean else ():
             moved = by_channel(running).apply("lerp", value, rows.graph.number(float(momentum), x.dtype))
-            copy_into(data(running), rows.reduced(moved, running.meta.dtype))  # type: ignore[arg-type, union-attr]
+            copy_into(data(running), rows.reduced(moved.apply("detach"), running.meta.dtype))  # type: ignore[arg-type, union-attr]
     else:
         variance, mean = by_channel(running_var), by_channel(running_mean)
     factor = reciprocal_root(rows, variance, eps)

@@ -121,7 +121,8 @@ def any_or_all(op: str, input: Traced, dim: Any = None, keepdim: bool = False) -
 def moments(rows: Rows, x: Value, correction: float = 0) -> tuple[Value, Value]:
     """The variance and the mean. A sum of equal values is rounded, so it gives only the mean's gradient."""
     centre = rows.reduce("centre", x).apply("attach", rows.mean(x))
-    return rows.mean((x - centre) * (x - centre), correction), centre
+    gap = x - centre
+    return rows.mean((gap * gap).apply("squared_gap", x, gap), correction), centre
 
 
 def spread(

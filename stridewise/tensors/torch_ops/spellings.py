@@ -15,7 +15,7 @@ from ...formula.dtypes import number_dtype
 from ...formula.operations import OPERATIONS
 from ..errors import Unknown
 from ..graph import BakedScalar, Traced
-from . import distances, joins, layers, losses, norms, products, random, reductions, views
+from . import distances, joins, layers, losses, norms, products, random, rearranging, reductions, views
 from .elementwise import cast, clone, copy_into, emit, fill, filled, like, masked_fill, overwrite, refilled
 from .fallback import ours_or_torchs
 
@@ -300,6 +300,8 @@ _LAYERS: dict[str, tuple[Callable[..., Any], str]] = {
     },
     **{name: (getattr(norms, name), name) for name in ("rms_norm", "layer_norm", "group_norm")},
     **{name: (getattr(losses, name), "nll_loss") for name in ("nll_loss", "cross_entropy")},
+    **{name: (getattr(rearranging, name), name) for name in ("repeat", "tile")},
+    **{name: (partial(rearranging.triangle, keeps), name) for name, keeps in (("tril", "le"), ("triu", "ge"))},
     "softmin": (partial(layers.softmin, partial(reductions.softmax, "softmax")), "softmax.int"),
     **{name: (getattr(layers, name), name) for name in ("glu", "prelu", "batch_norm", "pad", "constant_pad_nd")},
     **{
