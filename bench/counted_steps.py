@@ -51,6 +51,8 @@ class CountedStep(TrainingStep):
             step = self._step()
             step()
             step()  # an optimizer makes its state in the first, and compiles again
+            # The backward's thread may still hold the last step's gradients, until it takes another task.
+            torch.ones((), device="cuda", requires_grad=True).neg().backward()
             gc.collect()
             torch.ops.simcuda.take_bytes()
             operators = simcuda.state.operators

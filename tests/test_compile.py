@@ -298,6 +298,13 @@ def test_fx_traces_it_and_its_graphs_compile_and_pickle():
     assert_close([twin(x) for twin in (traced, pickle.loads(pickle.dumps(traced)))], [plain(x)] * 2)
 
 
+def test_a_residual_block_is_not_divided_into_its_convolutions():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(depths=[2, 2], hidden_sizes=[16, 32], embedding_size=8)
+    layers = [type(x).__name__ for x, part in parts_of(transformers.ResNetModel(config)).items() if part is Part.LAYER]
+    assert layers == ["ResNetBottleNeckLayer"] * 4
+
+
 def test_the_parts_of_a_model():
     def parts(model):
         found = parts_of(model)

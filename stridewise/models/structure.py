@@ -27,8 +27,10 @@ def parts_of(module: nn.Module) -> dict[nn.Module, Part]:
 
 def _divide(module: nn.Module, found: dict[nn.Module, Part], is_layer: bool, is_in_a_layer: bool) -> None:
     below = list(_layers_below(module))
-    # A stage is divided into its own layers, and a mixture into its experts, but a block is not for its two norms.
-    is_whole = not below or (is_in_a_layer and 2 * count_weights(*below) <= count_weights(module))
+    # A stage is divided into its own layers, and a mixture into its experts. A block is not divided for its two norms,
+    # nor for units of one product each, the last of which would then be cut off from the residual sum.
+    large = [x for x in below if sum(map(_is_a_product, x.modules())) != 1]
+    is_whole = not below or (is_in_a_layer and 2 * count_weights(*large) <= count_weights(module))
     if is_whole and not _is_only_a_list(module):
         if is_layer or not _is_a_product(module):
             found[module] = Part.LAYER if is_layer else Part.OTHER
