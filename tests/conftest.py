@@ -1,6 +1,6 @@
 """Tests force the Triton backend: on a GPU if there is one, else in Triton's interpreter.
 
-`-p simcuda` gives them a simulated GPU, and `-p ptxsim` runs compiled kernels on CPU tensors: see docs/simulator.md.
+`-p simcuda` gives them a simulated GPU, and `-p ptxsim` runs compiled kernels on CPU tensors: see simulator/README.md.
 """
 
 import functools

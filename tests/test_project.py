@@ -65,7 +65,7 @@ def test_snippets_in_the_docs(request, fresh_dynamo, path):
 
 @pytest.mark.no_kernels
 def test_links_in_the_docs():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[bs]*/README.md")]:
         for file, anchor in re.findall(
             r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub(r"(?s)```.*?```", "", page.read_text())
         ):

@@ -1,4 +1,4 @@
-"""Run compiled Triton kernels on CPU tensors, by executing their PTX. See docs/simulator.md."""
+"""Run compiled Triton kernels on CPU tensors, by executing their PTX. See simulator/README.md."""
 
 from .driver import install
 from .errors import DeviceAssert, Fault, Unsupported

@@ -1,4 +1,4 @@
-"""Two simulated "cuda" devices for a CPU build of PyTorch. Import it before torch. See docs/simulator.md."""
+"""Two simulated "cuda" devices for a CPU build of PyTorch. Import it before torch. See simulator/README.md."""
 
 from .binding import State, library, state  # which must be loaded before torch is
 
