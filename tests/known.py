@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional
 
-from stridewise.tensors.torch_ops import indexing, rearranging, rewrites, spellings, views
+from stridewise.tensors.torch_ops import arguments, indexing, rearranging, rewrites, spellings, views
 
-ALIASES = {alias for names in spellings._ALIASES.values() for alias in names.split()}
+ALIASES = {alias for names in arguments._ALIASES.values() for alias in names.split()}
 LOOKUPS = {function.__name__.strip("_") for function in (*indexing.INDEXING, *rearranging.REORDERING)}
 RANDOM = {function.__name__.removesuffix("_") for function in rewrites.DRAWS}
 
@@ -17,5 +17,5 @@ def public(names):
     return {x for x in names if "." in x or any(hasattr(owner, x + end) for owner in owners for end in ("", "_"))}
 
 
-COMPUTING = public({*spellings._OF_VALUES, *spellings._LAYERS})
+COMPUTING = public({*arguments.OF_VALUES, *spellings._LAYERS})
 KNOWN = (COMPUTING | RANDOM | public({*spellings._OF_SHAPES, *views.VIEWS, *LOOKUPS, "copy"})) - ALIASES

@@ -12,7 +12,7 @@ from .. import torch_internals as internals
 from ..formula.shapes import is_dense
 from ..runtime.operands import tensors_in
 from ..tensors.torch_ops.random import new_seed
-from ..tensors.torch_ops.spellings import READS_ONLY_METADATA
+from ..tensors.torch_ops.rewrites import READS_ONLY_METADATA
 from .biases import before_bias_gradient, take_bias_gradient
 from .casts import add_casts
 from .draws import as_in_fuse

@@ -19,8 +19,8 @@ from ..tensors.graph import Meta
 from ..tensors.torch_ops.indexing import INDEXING, has_a_tensor
 from ..tensors.torch_ops.random import new_seed, random_integers
 from ..tensors.torch_ops.rearranging import REORDERING
-from ..tensors.torch_ops.rewrites import DRAWS, REWRITES
-from ..tensors.torch_ops.spellings import KNOWN, READS_ONLY_METADATA, Spelling, name_of, spelling_of
+from ..tensors.torch_ops.rewrites import DRAWS, READS_ONLY_METADATA, REWRITES
+from ..tensors.torch_ops.spellings import KNOWN, Spelling, name_of, spelling_of
 from ..torch_internals import (
     count_function_modes,
     is_any_autocast_enabled,

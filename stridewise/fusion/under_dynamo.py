@@ -11,8 +11,7 @@ from torch.fx import Graph, Node
 
 from .. import torch_internals as internals
 from ..runtime.operands import tensors_in, unsupported
-from ..tensors.torch_ops.rewrites import DRAWS
-from ..tensors.torch_ops.spellings import READS_ONLY_METADATA
+from ..tensors.torch_ops.rewrites import DRAWS, READS_ONLY_METADATA
 
 OWN_DRAW = "stridewise_own_draw"
 _STARTS = "stridewise_starts"  # the last node before each fused call that is being traced

@@ -69,3 +69,29 @@ DRAWS: dict[Any, Callable[..., Any]] = {
     Tensor.bernoulli_: _without_defaults(lambda draw, input, p=0.5: input.copy_(random.events(draw, input, p))),
 }
 REWRITES = DRAWS | {Tensor.__setitem__: _assign} | {func: partial(_on_each, func) for func in FOREACH}
+
+
+def _to_like(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    other = args[0] if args else kwargs.pop("other", kwargs.pop("tensor", None))
+    if isinstance(other, Tensor):
+        args = (other.device, other.dtype, *args[1:])
+    return Tensor.to, (input, *args), kwargs
+
+
+def _shaped_like(func: Any) -> Callable[..., tuple[Any, ...]]:
+    return lambda input, other: (func, (input, other.shape), {})
+
+
+def _made_like(func: Any) -> Callable[..., tuple[Any, ...]]:
+    return lambda like, *args, **kwargs: (func, (torch.empty(0, dtype=like.dtype, device=like.device), *args), kwargs)
+
+
+# Each gives the same call as a function, arguments and keywords, without the tensor whose values do not matter.
+READS_ONLY_METADATA: dict[Any, Callable[..., tuple[Any, ...]]] = {
+    **dict.fromkeys((Tensor.to, Tensor.type_as), _to_like),
+    **{getattr(Tensor, f"{name}_as"): _shaped_like(getattr(Tensor, name)) for name in ("view", "reshape", "expand")},
+    **{
+        func: _made_like(func)
+        for func in (Tensor.new_tensor, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty)
+    },
+}
