@@ -31,7 +31,7 @@ def arguments(name, values, condition, number):
     count = 1 + max(map(int, re.findall(r"{(\d)}", PRIMITIVES[name].triton)))
     if name.startswith("random"):
         return [number, values[0]]
-    if name in ("where", "gate", "checked_class"):
+    if name in ("where", "gate", "backward_gate", "checked_class"):
         return [condition, *values[: count - 1]]
     return [values[0], number] if name in OF_A_NUMBER else values[:count]
 

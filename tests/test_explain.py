@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def test_it_shows_regions_and_the_rest_and_changes_nothing(launches):
-    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(DEVICE)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8, bias=False)).to(DEVICE)
 
     def function(x):
         return (model(x).sin() * x).cumsum(0)

@@ -164,6 +164,6 @@ def test_a_later_backward_has_a_graph_through_what_was_saved(other):
 
 def test_a_write_to_a_saved_result_among_several_is_noticed():
     (w,) = doubles((2, 4))
-    _, second = sw.fuse(lambda x: (x.sin(), x.softmax(-1)))(w)
+    _, second = sw.fuse(lambda x: (x + 1, x.softmax(-1)))(w)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         second.mul_(2).sum().backward()

@@ -80,8 +80,9 @@ def _options(call: Call, may_be_saved: tuple[bool, ...]) -> list[_Option]:
             usual.append(output)
         elif first.dtype.is_floating_point and all(varies[y] and not activations_behind(formula, y) for y in steps):
             optional.append(output)  # not a statistic, since `loss /= steps` must keep working
+    declared = _declaring(formula, usual, softmaxes)
     choices = dict.fromkeys([*((*usual, *more) for more in [(), *zip(optional), optional]), ()])
-    return [_option(call, (*always, *chosen), softmaxes) for chosen in choices]
+    return [_option(call, (*always, *chosen), declared) for chosen in choices]
 
 
 def _softmaxes(formula: Formula) -> Softmaxes:
@@ -99,8 +100,7 @@ def _softmaxes(formula: Formula) -> Softmaxes:
     return {step: built[values[step].index] for step in results if values[step].index in built}
 
 
-def _option(call: Call, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Option:
-    formula = _declaring(call.formula, outputs, softmaxes)
+def _option(call: Call, outputs: tuple[int, ...], formula: Formula) -> _Option:
     is_long = math.prod([call.shape[axis] for axis in call.reduced]) >= _LONG_ROW_ELEMENTS
     statistics = _statistics(formula, outputs) if is_long else []
     reads = _backward_reads(call, formula, outputs, statistics)
@@ -110,10 +110,10 @@ def _option(call: Call, outputs: tuple[int, ...], softmaxes: Softmaxes) -> _Opti
     return _Option(formula._replace(results=results), (*outputs, *range(len(formula.results), len(results))), reads)
 
 
-def _declaring(formula: Formula, saved: Sequence[int], softmaxes: Softmaxes) -> Formula:
-    """Each saved softmax becomes the primitive whose derivative needs only its result, as that is stored."""
+def _declaring(formula: Formula, outputs: Sequence[int], softmaxes: Softmaxes) -> Formula:
+    """Each softmax among these becomes the primitive whose derivative needs only its result, as that is stored."""
     graph, steps = Graph(), formula.steps
-    results = (index for output in saved for index in formula.results[output] if index in softmaxes)
+    results = (index for output in outputs for index in formula.results[output] if index in softmaxes)
     unrounded = {steps[index].args[0] if steps[index].op == "cast" else index: index for index in results}
 
     def declared(index: int, values: Sequence[Value]) -> Value | None:
