@@ -35,14 +35,13 @@ class Stage(NamedTuple):
 
 _BENCH, _ROWS = ["-m", "bench", "--resume"], ["--rows-only", "--sizes", "256MB", "--dtypes", "bf16"]
 _TINY = ["--tiny", "--sizes", "4KB", "--dtypes", "bf16", "--filter"]
+_ALL_TESTS = ["-n", "logical", "--thorough", "--full-size"]
 STAGES = [
     Stage("smoke test", "tests", 0.15, [*_PYTEST, "tests/test_smoke.py"], ["--full-size"], ["-k", "timers"]),
     Stage("whole models", "bench", 0.5, _BENCH, ["--filter", "models"], [*_TINY, "MLP"]),
     Stage("256 MB bf16 rows", "bench", 0.6, _BENCH, _ROWS, [*_TINY, "32000 classes"]),
     Stage("demo", "tests", 0.25, ["-m", "stridewise"], [], ["--tiny"]),
-    Stage(
-        "tests", "tests", 0.8, _PYTEST, ["-n", "logical", "--durations=10", "--full-size"], ["tests/test_helpers.py"]
-    ),
+    Stage("tests", "tests", 0.8, _PYTEST, [*_ALL_TESTS, "--durations=10"], ["tests/test_helpers.py"]),
     Stage("bench", "bench", 1, _BENCH, [], [*_TINY, "bias"]),
 ]
 

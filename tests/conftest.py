@@ -4,7 +4,9 @@
 """
 
 import functools
+import itertools
 import os
+import random
 import sys
 from unittest import mock
 
@@ -30,6 +32,7 @@ RELEASED_SMALL, space.SMALL_SPACE_ELEMENTS = space.SMALL_SPACE_ELEMENTS, 1 << 15
 
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every case of the slow tests, as CI does")
     parser.addoption("--full-size", action="store_true", help="use the sizes of real models, which need a real GPU")
     parser.addoption("--full-conformance", action="store_true", help="run every OpInfo input, not a fixed sample")
     parser.addoption("--layouts", type=int, default=2, help="large random layouts to run for each tiling")
@@ -58,9 +61,19 @@ def pytest_configure(config):
         config.pluginmanager.register(FailurePrinter(config))
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """A sweep is no gap, so it is left out without its flag, and not skipped."""
     items[:] = [item for item in items if all(config.getoption(*mark.args) for mark in item.iter_markers("sweep"))]
+    if not config.getoption("--thorough") and config.args_source is not pytest.Config.ArgsSource.ARGS:
+        items[:] = [item for _, cases in itertools.groupby(items, lambda x: x.function) for item in sampled([*cases])]
+
+
+def sampled(cases):
+    """Seeded, since even steps would fall in with the cycles of parameters."""
+    if mark := cases[0].get_closest_marker("thorough"):
+        return random.Random(0).sample(cases, min(mark.kwargs.get("sample", 0), len(cases)))
+    return cases
 
 
 def pytest_runtest_setup(item):

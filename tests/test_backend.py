@@ -410,6 +410,7 @@ def test_other_settings_are_refused(settings):
         compiled(lambda x: x * 2, **settings)(randn(4))
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.no_kernels
 @pytest.mark.parametrize("first", ["", "torch.compiler.list_backends();"])
 def test_the_name_is_known_after_the_import_which_loads_no_compiler(first):

@@ -36,6 +36,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.parametrize(
     ("name", "foreach", "wrap"),
     [*((name, True, compiled) for name in OPTIMIZERS), ("AdamW", False, compiled), ("AdamW", True, sw.fuse)],
@@ -207,6 +208,7 @@ class Residual(nn.Module):
         return h.relu() * after[:, None, None]
 
 
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("settings", [{}, {"momentum": 0.3}, {"affine": False}], ids=str)
 def test_a_batch_norm_in_training_joins_its_region(launches, settings, layout):

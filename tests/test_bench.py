@@ -10,11 +10,14 @@ from torch._dynamo.testing import CompileCounter
 from bench import models, plots, report, results, rows, sweep, timing
 from bench.__main__ import main
 from bench.cases import CASES, make_inputs
+from bench.counted_steps import CAN_SIMULATE, counted_steps, simulated_environment
+from bench.workers import run_jobs
 from stridewise.planning import tuning
 
 from .helpers import DEVICE, ROOT, run_python
 
 
+@pytest.mark.thorough
 @pytest.mark.no_kernels
 def test_without_a_gpu_it_checks_and_counts_but_reports_no_speed(tmp_path):
     output = run_python(
@@ -189,6 +192,20 @@ def test_the_builtin_optimizer_takes_the_same_step():
     case = CASES["AdamW"]
     steps = [f(*make_inputs("AdamW", "fp32", 1 << 12, DEVICE)) for f in (case.eager, case.peer[1])]
     torch.testing.assert_close(*steps)
+
+
+@pytest.mark.thorough
+@pytest.mark.no_kernels
+@pytest.mark.skipif(not CAN_SIMULATE, reason="the simulated GPU needs a CPU build of torch 2.13")
+def test_each_implementation_is_counted_by_one_rule():
+    records = run_jobs(counted_steps(["MLP"], tiny=False), simulated_environment(), processes=2)
+    ways = "eager", models.BACKEND, rows.COMPILED
+    eager, ours, inductors = (results.steps_by_model({"records": records}, "counted step")["MLP"][way] for way in ways)
+    hidden = 16384 * 4096 * 2
+    assert eager["other_bytes"] > 6 * hidden  # GELU moves 2 and 3 of these, and the bias's gradient 1
+    assert eager["other_bytes"] - ours["other_bytes"] == pytest.approx(hidden, rel=0.1)
+    assert ours["product_bytes"] == eager["product_bytes"] == pytest.approx(inductors["product_bytes"], rel=0.01)
+    assert 5 * hidden < inductors["other_bytes"] < eager["other_bytes"] and eager["peak_bytes"] > 3 * hidden
 
 
 @pytest.mark.parametrize("model", ["Llama, fine-tuning", "optimizer", "head, cross-entropy of 8,192 tokens"])

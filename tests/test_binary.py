@@ -202,6 +202,7 @@ def test_alpha(backend, name):
     assert_equal(getattr(sw, name)(tensor([5]), 2, alpha=3), getattr(torch, name)(tensor([5]), 2, alpha=3))
 
 
+@pytest.mark.thorough(sample=4)
 @pytest.mark.parametrize("name", [*ARITHMETIC, *FAMILY])
 def test_gradcheck(name):
     check_derivatives(getattr(sw, name), doubles((3, 1, 4), (2, 1)))

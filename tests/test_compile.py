@@ -184,6 +184,7 @@ def test_checkpoints_and_second_derivatives(launches, reentrant):
         assert_close(*(torch.autograd.grad(slope.square().sum(), x) for slope in slopes))
 
 
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("is_first", [False, True])
 def test_a_checkpoint_inside_a_layers_forward_gets_the_whole_layer(graphs, reentrant, is_first):
@@ -215,6 +216,7 @@ class Noting(torch.utils._python_dispatch.TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize(("name", "part"), [("llama", ""), ("gpt2", ""), ("bert", ""), ("bert", "bert")])
 def test_attention_gets_eagers_arguments(name, part):
     whole, inputs = build(name)
@@ -234,6 +236,7 @@ def test_every_layer_of_a_deep_model_is_fused_with_a_cache(graphs):
     assert sum("silu" in graph.code for graph in graphs) == plain.config.num_hidden_layers
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate(launches, cache):
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}

@@ -68,6 +68,7 @@ def test_a_large_function_is_cut_into_a_few_kernels_of_moderate_size(name):
         assert_close(*((y, *torch.autograd.grad(y, inputs, seed)) for y in (fused, plain)))
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.parametrize("dim", [1, 2])
 @pytest.mark.parametrize(("first", "chunk"), [(1, 1), (5, 1), (8, 8), (64, 16), (6, 4)])
 def test_a_growing_cache_needs_only_a_few_kernels(dim, first, chunk):

@@ -14,11 +14,13 @@ from .helpers import run_python
 pytestmark = pytest.mark.no_kernels
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_for(target):
     assert "compiled" in run_python("-m", "tests.compile_offline", target, TRITON_INTERPRET="0")
 
 
+@pytest.mark.thorough
 def test_fp32_sigmoid_uses_no_approximate_instruction():
     """So its error, which test_activations.py measures, is the same on any GPU as in a simulator."""
     code = """
@@ -32,6 +34,7 @@ print(compiled_for_h100(call.forward.launches[0]).asm["ptx"])
     assert "div.rn.f32" in ptx and not re.search(r"\.(approx|full)\b", ptx)
 
 
+@pytest.mark.thorough
 def test_the_ptx_dump_has_no_source_positions_and_shows_that_a_summed_backward_prefetches(tmp_path):
     assert "wrote 10 kernels" in run_python("-m", "bench.ptx", str(tmp_path), "--filter", "LayerScale")
     backward = (tmp_path / "LayerScale-mul-bf16-256MB-backward-0.ptx").read_text()
@@ -39,6 +42,7 @@ def test_the_ptx_dump_has_no_source_positions_and_shows_that_a_summed_backward_p
     assert "not an empty folder" in run_python("-m", "bench.ptx", str(tmp_path), fails=True)
 
 
+@pytest.mark.thorough
 def test_long_softmax_rows_do_not_spill():
     code = """
 import torch, stridewise as sw
@@ -51,6 +55,7 @@ for shape, dim in [((9, 32768), 1), ((9, 32001), 1), ((1024, 4096), 0)]:
     assert run_python("-c", code, TRITON_INTERPRET="0").count("[0, 0]") == 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_large_tensors_get_16_byte_accesses_and_nothing_spills(dtype):
     records = run_jobs([Count(name, dtype, 1 << 28) for name in CASES], {"TRITON_INTERPRET": "0"}, processes=2)
@@ -62,6 +67,7 @@ def test_large_tensors_get_16_byte_accesses_and_nothing_spills(dtype):
         assert record["kernels"][0]["accesses"].get("16", 0) >= record["kernels"][0]["vectors"], record
 
 
+@pytest.mark.thorough
 def test_a_second_process_finds_every_kernel_in_tritons_cache(tmp_path):
     code = """
 import torch, stridewise as sw

@@ -61,6 +61,7 @@ def test_no_more_is_saved_than_by_eager(name):
     assert ours <= theirs
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_training_follows_its_eager_twin(everything, name):
     """GPT-2 has dropout, so the twins must also draw alike."""

@@ -129,6 +129,7 @@ def takes_kernels(sample):
     )
 
 
+@pytest.mark.thorough(sample=35)
 @with_dtypes(OPS)
 def test_samples_and_references(full, op, dtype):
     grad = dtype.is_floating_point and op.supports_autograd
@@ -224,6 +225,7 @@ def check_fused(op, sample):
     return True
 
 
+@pytest.mark.thorough(sample=131)
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:Mismatch dtype")
 @with_dtypes(FUSED)
 def test_inside_fuse(full, op, dtype):

@@ -47,6 +47,7 @@ def outcome(function, given, order=1):
     return found
 
 
+@pytest.mark.thorough(sample=9)
 @each_way_in
 @pytest.mark.parametrize("layer", layers.LAYERS)
 def test_results_and_gradients(short_runs, launches, wrap, layer):
@@ -101,6 +102,7 @@ def test_vmap(dims):
     assert_close(slopes(sw.fuse(plain)), slopes(plain))
 
 
+@pytest.mark.thorough(sample=2)
 @each_way_in
 @pytest.mark.parametrize("layer", [layers.convolution, layers.attention, layers.largest_message])
 def test_any_number_of_edges(wrap, layer):
@@ -110,6 +112,7 @@ def test_any_number_of_edges(wrap, layer):
         assert_close(outcome(ours, given), outcome(layer, given))
 
 
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 16), (2, 301), (1, 9000)])
 def test_any_number_of_features(short_runs, shape):
     given = graph(4, 12 if shape[1] < 1000 else 2, shape)
@@ -117,6 +120,7 @@ def test_any_number_of_features(short_runs, shape):
         assert_close(outcome(sw.fuse(layer), given), outcome(layer, given))
 
 
+@pytest.mark.thorough
 def test_new_indices_and_more_of_them_compile_no_kernel_of_edges(launches):
     from stridewise.kernels.compiler import variant
 
@@ -127,6 +131,7 @@ def test_new_indices_and_more_of_them_compile_no_kernel_of_edges(launches):
     assert len(set(counts)) == 1
 
 
+@pytest.mark.thorough(sample=2)
 @each_way_in
 @pytest.mark.parametrize(
     "layer", [layers.convolution, layers.attention, layers.dot_product_attention, layers.pair_forces]

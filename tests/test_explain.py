@@ -57,6 +57,7 @@ def large_llama():
     return model.bfloat16().train(), {"input_ids": tokens, "labels": tokens}
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_a_model_without_memory_beside_its_uncompiled_self(reentrant):
     model, inputs = large_llama()

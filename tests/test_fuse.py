@@ -71,6 +71,7 @@ def test_unary_functions_on_special_values(backend, dtype):
     assert_close(*(torch.autograd.grad(sum(ys).sum(), xs) for ys in (ours, theirs)), equal_nan=True)
 
 
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize("name", ["operators", "functional", "softplus", "clamp", "where", "extrema"])
 def test_gradcheck(name):
     check_derivatives(sw.fuse(EXPRESSIONS[name]), doubles((2, 3), (3,)))

@@ -24,6 +24,7 @@ def edge_index():
     return torch.stack([(receivers + torch.randint_like(receivers, 1, NODES)) % NODES, receivers])
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize(("name", "options"), [("GCN", {}), ("GraphSAGE", {}), ("GAT", {"heads": 2})])
 def test_a_network(geometric, launches, name, options):
     model = getattr(geometric, name)(6, 8, num_layers=2, **options).to(DEVICE, torch.float64)
@@ -33,6 +34,7 @@ def test_a_network(geometric, launches, name, options):
     assert any(launch.tiling.kind == "edges" for launch in launches)
 
 
+@pytest.mark.thorough
 def test_schnets_forces_and_their_gradients(geometric, launches):
     def neighbours(positions, batch):
         return edges, (positions[edges[0]] - positions[edges[1]]).norm(dim=-1)

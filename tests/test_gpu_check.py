@@ -61,6 +61,7 @@ def test_failures_and_time_outs_are_logged(tmp_path):
     assert (tmp_path / "log").read_text() == "why\n"
 
 
+@pytest.mark.thorough
 def test_killed_stages_leave_their_failures_results_and_summary(monkeypatch, tmp_path):
     """Each stage kills itself at a known point, as its time limit would."""
     bodies = ["pass", "assert 1 + 1 == 3", "import os; os.kill(os.getpid(), 9)"]

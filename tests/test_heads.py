@@ -73,6 +73,7 @@ def outcome(function, given, order=1):
     return found
 
 
+@pytest.mark.thorough(sample=17)
 @each_way_in
 @pytest.mark.parametrize("loss", losses.LOSSES)
 def test_results_and_gradients_without_a_second_tensor_of_logits(either_way, wrap, loss):

@@ -9,6 +9,7 @@ from .helpers import DEVICE, assert_equal, check_derivatives, doubles, positive,
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.thorough(sample=5)
 @pytest.mark.parametrize("name", ["add_", "sub_", "mul_", "div_", "pow_", "remainder_", "fmod_", "atan2_"])
 def test_binary_on_a_view(name):
     def on_view(function, x, y):

@@ -63,12 +63,14 @@ def check(inputs, launches):
     assert 2 <= len(launches) <= 2 + sum(x.shape != result.shape for x in inputs)
 
 
+@pytest.mark.thorough(sample=15)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", BROADCASTS)
 def test_broadcasts(launches, name, dtype):
     check([positive(*shape, dtype=dtype) for shape in BROADCASTS[name]], launches)
 
 
+@pytest.mark.thorough(sample=8)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", STRIDED)
 def test_strided_operands(launches, name, dtype):

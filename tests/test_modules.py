@@ -114,7 +114,5 @@ def test_hooks_get_real_tensors_once(launches):
 
 @pytest.mark.no_kernels
 def test_the_docs_list_what_is_known():
-    table = (
-        (ROOT / "docs/fusion.md").read_text().split("## What the function may contain")[1].split("### Python around")[0]
-    )
+    table = (ROOT / "docs/fusion.md").read_text().split("## What the function may contain")[1].split("###")[0]
     assert set(re.findall(r"`([\w.]+)`", table)) == KNOWN

@@ -22,6 +22,7 @@ def peels(launch):
     return launch.tiling.peeled is not None and launch.tiling.x_tile > 1 and launch.access_bytes == 16
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.parametrize("width", WIDTHS)
 def test_a_softmax_finds_its_peak_in_either_end(launches, width):
     x = randn(rows_of(width), width, dtype=torch.bfloat16)
@@ -66,6 +67,7 @@ def test_a_write_leaves_the_elements_between_its_rows(launches):
     assert any(map(peels, launches))
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("width", [197, 200])
 @pytest.mark.parametrize(
     "function",

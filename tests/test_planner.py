@@ -64,6 +64,7 @@ LENGTHS = sorted(
 )
 
 
+@pytest.mark.thorough(sample=5)
 @pytest.mark.parametrize(
     ("rows", "dtype"),
     [

@@ -117,6 +117,7 @@ def test_the_demonstration_fails_on_a_mismatch(monkeypatch, capsys, launches, fr
     ]
 
 
+@pytest.mark.thorough
 @pytest.mark.no_kernels
 def test_ddp_fsdp_and_dtensor_on_two_ranks(tmp_path):
     def rank(number):
@@ -159,6 +160,7 @@ def test_nothing_imports_a_test_file():
                 assert not any(name.startswith("test_") for name in imported), f"{path.name}: {ast.unparse(node)}"
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.no_kernels
 @pytest.mark.parametrize("first", ["pass", "import torch._dynamo; torch.compiler.list_backends()"])
 def test_the_backends_name_works_from_a_bare_checkout_and_no_distribution_is_added(tmp_path, first):

@@ -78,6 +78,7 @@ def drawn(feature, seed, function):
     pytest.fail(f"no layout is {feature}")
 
 
+@pytest.mark.thorough(sample=11)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_values_and_gradients(monkeypatch, launches, feature, seed):
     # On a small GPU, tensors of this size are summed in loops as long as those of real ones on a large GPU.

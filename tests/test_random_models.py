@@ -131,6 +131,7 @@ def test_in_kernels(seed):
     check(seed)
 
 
+@pytest.mark.thorough(sample=10)
 @pytest.mark.no_kernels
 def test_in_torch_operations(seed, monkeypatch):
     monkeypatch.setattr(policy, "requested_backend", lambda: "triton")  # the regions stay, with their formulas

@@ -75,6 +75,7 @@ def seeds(request, first, count, step=1):
     return range(first, first + count * request.config.getoption("--programs"), step)
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.no_kernels
 @pytest.mark.parametrize("batch", range(4))
 def test_in_torch_operations(batch, request):

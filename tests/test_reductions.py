@@ -118,6 +118,7 @@ def features(launches):
     return found
 
 
+@pytest.mark.thorough(sample=4)
 @pytest.mark.parametrize(
     ("shape", "dims", "weight", "dtype", "wanted"),
     [
@@ -152,6 +153,7 @@ def test_rows_of_every_length(small_gpu, shape, dims, weight, dtype, wanted):
     assert_equal(sw.fuse(exact)(*inputs), first[0][0])
 
 
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize(
     ("shape", "dim"), [((6, 7), 1), ((170, 197), 1), ((6, 4099), 1), ((6, 900), 0), ((2, 9000), 1), ((2000, 5), 0)]
 )

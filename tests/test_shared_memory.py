@@ -17,6 +17,7 @@ def group_norm(x, weight, bias):
     return functional.silu(functional.group_norm(x.permute(0, 3, 1, 2), 2, weight, bias))
 
 
+@pytest.mark.thorough
 @pytest.mark.no_kernels
 @pytest.mark.parametrize(("target", "limit"), [("sm_75", 64 << 10), ("sm_86", 99 << 10), ("gfx942", 64 << 10)])
 def test_large_tiles_fit(target, limit):
@@ -39,6 +40,7 @@ def refuse_tiles_over(elements, monkeypatch):
     return refused
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

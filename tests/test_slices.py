@@ -49,6 +49,7 @@ def test_layouts(backend, launches, layout, in_place):
     assert len(launches) == (2 if backend == "triton" else 0)
 
 
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize(("shape", "dim"), [((3, 16), 0), ((2, 3), 1)])
 @pytest.mark.parametrize("names", [NAMES[:3], NAMES[3:]])
 def test_gradcheck(shape, dim, names):

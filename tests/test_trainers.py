@@ -110,6 +110,7 @@ def with_lightning(model, folder):
     return losses
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize(
     "train", [with_trainer, with_trainer_in_bf16, with_sft, with_lora, with_dpo, with_accelerate, with_lightning]
 )

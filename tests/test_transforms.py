@@ -42,6 +42,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.thorough(sample=47)
 @pytest.mark.parametrize(
     ("transform", "twin"),
     # PyTorch's own in-place operations fail in the one that is left out.
@@ -79,6 +80,7 @@ def test_export(ours, theirs, strict):
     assert_close(program.module()(*inputs), theirs(*inputs))
 
 
+@pytest.mark.thorough
 def test_only_division_is_opaque_to_inductor_and_it_stays_exact():
     def function(x, w):
         with sw.backend("triton"):

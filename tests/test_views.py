@@ -153,6 +153,7 @@ ONE_LAUNCH = {
 }
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.parametrize("name", ONE_LAUNCH)
 def test_one_launch_forward_and_every_derivative(launches, name):
     function, shapes = ONE_LAUNCH[name]

@@ -167,6 +167,7 @@ def test_pytorchs_own_optimizers(launches, name):
     assert len(launches) == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.no_kernels
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
 def test_an_optimizer_of_many_parameters_takes_linear_time(name):
