@@ -65,7 +65,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     """A sweep is no gap, so it is left out without its flag, and not skipped."""
     items[:] = [item for item in items if all(config.getoption(*mark.args) for mark in item.iter_markers("sweep"))]
-    if not config.getoption("--thorough") and config.args_source is not pytest.Config.ArgsSource.ARGS:
+    is_thorough = config.getoption("--thorough") or config.getoption("--all-architectures")
+    if not is_thorough and config.args_source is not pytest.Config.ArgsSource.ARGS:
         items[:] = [item for _, cases in itertools.groupby(items, lambda x: x.function) for item in sampled([*cases])]
 
 

@@ -140,6 +140,7 @@ def test_compile_inside_and_outside():
     )
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("name", ["Bert", "Llama"])
 def test_hugging_face_models_train_as_in_eager(name):
     transformers = pytest.importorskip("transformers")

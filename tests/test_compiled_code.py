@@ -14,7 +14,7 @@ from .helpers import run_python
 pytestmark = pytest.mark.no_kernels
 
 
-@pytest.mark.thorough(sample=1)
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_for(target):
     assert "compiled" in run_python("-m", "tests.compile_offline", target, TRITON_INTERPRET="0")

@@ -41,6 +41,7 @@ def everything(request):
     return request.config.getoption("--all-architectures")
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.filterwarnings("error:sw.compile")
 @pytest.mark.parametrize("wrap", [compiled, sw.compile])
 @sampled("name", ARCHITECTURES, ["llama", "gpt2", "resnet"])

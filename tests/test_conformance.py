@@ -237,6 +237,7 @@ def test_inside_fuse(full, op, dtype):
     print(f"inputs passed: {len(samples)}")
 
 
+@pytest.mark.thorough(sample=15)
 @pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize("op", [op for op in FUSED if op.error_inputs_func], ids=lambda op: op.full_name)
 def test_errors_inside_fuse(op):

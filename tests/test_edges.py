@@ -69,6 +69,7 @@ def test_second_derivatives_in_kernels(short_runs, layer):
     assert_close(outcome(sw.fuse(layer), given, order=2), outcome(layer, given, order=2))
 
 
+@pytest.mark.thorough
 def test_forward_mode_and_batched_gradients():
     *leaves, senders, receivers = graph(4, 6, (1, 2))
     check_derivatives(lambda *leaves: sw.fuse(layers.convolution)(*leaves, senders, receivers), leaves)
@@ -102,7 +103,7 @@ def test_vmap(dims):
     assert_close(slopes(sw.fuse(plain)), slopes(plain))
 
 
-@pytest.mark.thorough(sample=2)
+@pytest.mark.thorough(sample=1)
 @each_way_in
 @pytest.mark.parametrize("layer", [layers.convolution, layers.attention, layers.largest_message])
 def test_any_number_of_edges(wrap, layer):

@@ -77,6 +77,7 @@ def test_gradcheck(name):
     check_derivatives(sw.fuse(EXPRESSIONS[name]), doubles((2, 3), (3,)))
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

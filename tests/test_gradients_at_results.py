@@ -141,6 +141,7 @@ def test_a_hook_that_zeroes_a_gradient_stops_it(fresh_dynamo, wrap):
     assert not x.grad.any()
 
 
+@pytest.mark.thorough(sample=1)
 @pytest.mark.parametrize("function", [feeds_another, a_statistic, an_argument])
 def test_every_derivative(function):
     check_derivatives(lambda x, w: sw.fuse(function)(x * 1, w), doubles((2, 4), (2, 4)))

@@ -25,7 +25,7 @@ CASES = {
 }
 
 
-@pytest.mark.thorough(sample=4)
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize("code_size", [1, 128])
 @pytest.mark.parametrize("name", CASES)
 def test_small_tiles_give_the_same_results(monkeypatch, launches, name, code_size):

@@ -92,6 +92,7 @@ def step(function, rows, width=16, dtype=torch.float32):
     torch.autograd.grad(y := function(x, w), (x, w), torch.empty_like(y))
 
 
+@pytest.mark.thorough(sample=10)
 @pytest.mark.parametrize("name", FUNCTIONS | IRREGULAR)
 def test_values_and_gradients_at_changing_sizes(backend, name):
     plain = (FUNCTIONS | IRREGULAR)[name]
@@ -101,6 +102,7 @@ def test_values_and_gradients_at_changing_sizes(backend, name):
         assert_close(value_and_gradients(fused, inputs), value_and_gradients(plain, inputs))
 
 
+@pytest.mark.thorough(sample=3)
 @pytest.mark.no_kernels
 @pytest.mark.parametrize("name", FUNCTIONS | {"both sides": None})
 def test_a_replay_launches_what_a_fresh_plan_would(arguments, name):

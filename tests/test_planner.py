@@ -64,7 +64,7 @@ LENGTHS = sorted(
 )
 
 
-@pytest.mark.thorough(sample=5)
+@pytest.mark.thorough(sample=2)
 @pytest.mark.parametrize(
     ("rows", "dtype"),
     [

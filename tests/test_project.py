@@ -160,7 +160,7 @@ def test_nothing_imports_a_test_file():
                 assert not any(name.startswith("test_") for name in imported), f"{path.name}: {ast.unparse(node)}"
 
 
-@pytest.mark.thorough(sample=1)
+@pytest.mark.thorough
 @pytest.mark.no_kernels
 @pytest.mark.parametrize("first", ["pass", "import torch._dynamo; torch.compiler.list_backends()"])
 def test_the_backends_name_works_from_a_bare_checkout_and_no_distribution_is_added(tmp_path, first):
