@@ -1,11 +1,13 @@
 """Writes to a graph's inputs and `_foreach_` calls, as in optimizers, clipping and moving averages."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
 
@@ -234,3 +236,38 @@ def test_running_statistics_may_share_memory_with_another_input():
             mean, variance = torch.zeros(2, 4, device=DEVICE)
             found.append((function(x, mean, variance, mean.view(4) if is_shared else x[0].clone()), mean, variance))
     assert_close(found[:2], found[2:])
+
+
+class Averaging(nn.Linear):
+    def forward(self, x):
+        self.bias.data.lerp_(x.detach().mean(0), 0.1)
+        return (x * 2).sin() @ self.weight
+
+
+@pytest.mark.parametrize("wrap", [compiled, sw.fuse])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("make", [lambda: nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()), lambda: Averaging(4, 4)])
+def test_a_checkpoint_updates_its_state_as_often_as_eager(make, reentrant, wrap):
+    def state_and_gradient(model, wrap):
+        run = wrap(model)
+        for call in (run, functools.partial(checkpoint, run, use_reentrant=reentrant)):
+            x.grad = None
+            call(x).square().sum().backward()
+        return model.state_dict(), x.grad
+
+    model, x = make().to(DEVICE), randn(6, 4, grad=True)
+    assert_close(state_and_gradient(copy.deepcopy(model), wrap), state_and_gradient(model, lambda model: model))
+
+
+@pytest.mark.parametrize("wrap", [compiled, sw.fuse])
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_running_statistics_may_be_infinite_or_inference_tensors(wrap, is_inference):
+    def step(x, mean, variance):
+        return nn.functional.batch_norm(x, mean, variance, training=True).relu()
+
+    x, found = randn(6, 2), []
+    for function in (wrap(step), step):
+        with torch.inference_mode(is_inference):
+            statistics = torch.zeros(2, device=DEVICE), torch.tensor([1, torch.inf], device=DEVICE)
+        found.append((function(x, *statistics), statistics))
+    assert_close(*found)

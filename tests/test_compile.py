@@ -126,6 +126,7 @@ def test_lazy_layers_draw_eagers_weights(launches, reentrant):
 
 
 def test_threads_may_make_their_first_calls_together():
+    compiled(torch.sin)(randn(1))  # without a GPU, torch 2.11 crashes after the thread that traced first has ended
     (model, plain), inputs = twins(Net().eval()), [randn(rows, 8, grad=True) for rows in range(2, 6)]
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(model, inputs)), list(map(plain, inputs)))

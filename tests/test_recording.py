@@ -426,10 +426,12 @@ def test_a_custom_function_may_take_a_computed_value_that_needs_no_gradient(grad
     assert_close(*found)
 
 
+# For good, since torch 2.11 cannot import Inductor once an operator has been removed.
+torch.library.define("stridewise_tests::relu", "(Tensor x) -> Tensor")
+torch.library.impl("stridewise_tests::relu", "CompositeExplicitAutograd", lambda x: x * 100)
+
+
 def test_another_librarys_operator_is_not_taken_for_pytorchs():
-    library = torch.library.Library("stridewise_tests", "FRAGMENT")
-    library.define("relu(Tensor x) -> Tensor")
-    library.impl("relu", lambda x: x * 100, "CompositeExplicitAutograd")
     relu, x = torch.ops.stridewise_tests.relu, tensor([-1.0])
     assert sw.fuse(lambda y: y + relu(x))(x * 2).item() == -102
     with pytest.raises(NotImplementedError, match="`relu`"):

@@ -315,3 +315,10 @@ def test_a_result_of_a_split_can_be_written_before_its_backward(backend, name):
         y, z = f(x)
         found.append(torch.autograd.grad(y.add_(1).sum() + z.sum(), x))
     assert_close(*found)
+
+
+@pytest.mark.parametrize("dims", [None, -1])
+def test_a_roll_has_pytorchs_strides(dims):
+    x = randn(2, 3, 4, 5).cpu().contiguous(memory_format=torch.channels_last)
+    with sw.backend("eager"):
+        torch.testing.assert_close(sw.fuse(torch.roll)(x, 1, dims), x.roll(1, dims), check_stride=True)

@@ -8,10 +8,11 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 from torch.nn import Parameter
 
+from .. import torch_internals as internals
 from ..runtime.dry_run import current_dry_run
 from ..runtime.indices import shared_indices
 from .memory import may_write_integers
-from .nodes import elements, example
+from .nodes import elements, example, needs_gradient
 from .partition import fuse_regions
 from .policy import Policy, running_policy
 from .preparation import prepare
@@ -39,6 +40,11 @@ def compile_graph(
     prepare(graph, may_update=True)
     may_overlap, shares_indices = overlap_check(module, graph), not may_write_integers(graph)
     fused = _fused(module, graph, regions)
+    # A checkpoint's second run stops at the last tensor that is saved, and would miss an update that we had put off.
+    with_prompt_writes = None
+    if may_overlap and any(map(needs_gradient, module.graph.nodes)):
+        prepare(graph := copy.deepcopy(module.graph), may_update=False)
+        with_prompt_writes = _fused(module, graph, regions)
     devices, watch = {region.device for region in regions}, watcher(module, fused)
     weights = sum(elements(x) for x in module.graph.find_nodes(op="placeholder") if isinstance(example(x), Parameter))
     run_as_traced, run_fused = module.forward, fused.forward
@@ -51,8 +57,11 @@ def compile_graph(
         try:
             if policy.assumes_a_gpu:
                 return watch(dry_run, args) if (dry_run := current_dry_run()) else run_as_traced(*args)
-            is_left = all(map(policy.reason_to_leave, devices)) or (may_overlap and may_overlap(args))
-            return (run_as_traced if is_left else run_fused)(*args)
+            if all(map(policy.reason_to_leave, devices)):
+                return run_as_traced(*args)
+            if with_prompt_writes and internals.saved_tensor_hooks_active():
+                return with_prompt_writes.forward(*args)
+            return (run_as_traced if may_overlap and may_overlap(args) else run_fused)(*args)
         finally:
             shared_indices.reset(indices)
             running_policy.reset(token)

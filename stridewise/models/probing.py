@@ -1,5 +1,6 @@
 """Trace a call without running any of it, to learn where Dynamo would first stop."""
 
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ..dynamo.allowance import with_own_code
 from ..dynamo.watching import AT_THE_LAYERS
 
 _TESTS_OF_TRACING = {"is_compiling", "is_dynamo_compiling"}
+_one_probe = threading.RLock()  # in torch 2.11, calls with `fullgraph` that overlap leave it on for the whole process
 
 
 @dataclass
@@ -57,7 +59,8 @@ def probed(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
     token = outer_call.set(probe)
     try:
-        torch.compile(with_own_code(traced_only), backend=at_the_end, fullgraph=True)(*args, **kwargs)
+        with _one_probe:
+            torch.compile(with_own_code(traced_only), backend=at_the_end, fullgraph=True)(*args, **kwargs)
     except internals.tracing_failure() as error:
         probe.cause = None if probe.has_arrived else internals.describe_failure(error)
     except _Stopped:

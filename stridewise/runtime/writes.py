@@ -111,6 +111,7 @@ class Writer:
     def __init__(self, schedule: Schedule, inputs: Sequence[Any], backend: str) -> None:
         self._writes, self._may_record = schedule.writes, schedule.may_record
         self._written = {write.input_index for write in schedule.writes}
+        self._keeps_state = not all(write.is_tracked and write.needs_grad for write in schedule.writes)
         self._spans = {index: span(inputs[index]) for index in schedule.tensors}
         self._is_recorded = self._records(inputs)
         targets = [take_views(write.views, inputs[write.input_index]) for write in schedule.writes]
@@ -124,7 +125,13 @@ class Writer:
     def check(self, inputs: Sequence[Any]) -> bool:
         """Raise what PyTorch would. Returns whether the schedule holds, which it does not for shared memory."""
         for write in self._writes:
-            check_writable(take_views(write.views, inputs[write.input_index]), self._is_recorded and write.needs_grad)
+            target = take_views(write.views, inputs[write.input_index])
+            if not write.versions and target.is_inference():  # which a batch norm may update, but `.data` may not
+                return False
+            check_writable(target, self._is_recorded and write.needs_grad)
+        # A checkpoint's second run stops at the last tensor that is saved, which would be before our writes.
+        if self._is_recorded and self._keeps_state and internals.saved_tensor_hooks_active():
+            return False
         return self._is_recorded == self._records(inputs) and not (
             any_share_memory(inputs, self._spans, self._written) or (self._is_recorded and self._spoils_another(inputs))
         )

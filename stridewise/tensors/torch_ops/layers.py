@@ -60,7 +60,8 @@ def batch_norm(
         variance, mean = moments(rows, x)
         unbiased = variance * rows.graph.number(rows.length / (rows.length - 1), x.dtype)
         for running, value in ((running_mean, mean), (running_var, unbiased)) if running_mean else ():
-            moved = by_channel(running).apply("lerp", value, rows.graph.number(float(momentum), x.dtype))
+            kept, taken = (rows.graph.number(float(share), x.dtype) for share in (1 - momentum, momentum))
+            moved = by_channel(running) * kept + value * taken  # `lerp` would turn an infinity into NaN
             copy_into(data(running), rows.reduced(moved.apply("detach"), running.meta.dtype))  # type: ignore[arg-type, union-attr]
     else:
         variance, mean = by_channel(running_var), by_channel(running_mean)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import torch_internals as internals
 from ...formula.shapes import dense_strides
 from ..graph import Meta, Traced
 from .elementwise import clone, emit, filled, like
@@ -67,12 +68,13 @@ def flip(input: Tensor, *given: Any, dims: Any = None) -> Any:
 
 
 def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    shifts, dims = _as_list(shifts), _as_list(dims)
+    shifts, dims = _as_list(shifts), _as_list(() if dims is None else dims)
     torch.roll(torch.empty([1] * input.dim(), device="cpu"), shifts, dims)  # for its errors
     if not dims:
         return roll(input.reshape(-1), shifts, 0).view(input.shape)
     orders = [(dim, lambda at, by=by: at.roll(by)) for dim, by in zip(dims, shifts, strict=True)]
-    return _reordered(input.contiguous(), orders)  # type: ignore[arg-type]
+    layout = internals.suggested_memory_format(input) if input.device.type == "cpu" else torch.contiguous_format
+    return _reordered(input.contiguous(memory_format=layout), orders)  # type: ignore[arg-type]
 
 
 REORDERING: dict[Any, Callable[..., Any]] = {
