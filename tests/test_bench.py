@@ -205,7 +205,8 @@ def test_each_implementation_is_counted_by_one_rule():
     assert eager["other_bytes"] > 6 * hidden  # GELU moves 2 and 3 of these, and the bias's gradient 1
     assert eager["other_bytes"] - ours["other_bytes"] == pytest.approx(hidden, rel=0.1)
     assert ours["product_bytes"] == eager["product_bytes"] == pytest.approx(inductors["product_bytes"], rel=0.01)
-    assert 5 * hidden < inductors["other_bytes"] < eager["other_bytes"] and eager["peak_bytes"] > 3 * hidden
+    assert inductors["other_bytes"] == pytest.approx(eager["other_bytes"], rel=0.01)  # its kernels make the same passes
+    assert eager["peak_bytes"] > 3 * hidden
 
 
 @pytest.mark.parametrize("model", ["Llama, fine-tuning", "optimizer", "head, cross-entropy of 8,192 tokens"])

@@ -53,10 +53,11 @@ def test_docstring_examples(name):
     [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()],
     ids=lambda p: p.name,
 )
-def test_snippets_in_the_docs(request, fresh_dynamo, path):
+def test_snippets_in_the_docs(request, monkeypatch, fresh_dynamo, path):
     namespace = {}
     if "Trainer(" in path.read_text():
         request.getfixturevalue("one_fresh_process")
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: x)  # here the batches are made on the device
     with torch.device(DEVICE):
         for snippet in re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL):
             exec(snippet, namespace)
